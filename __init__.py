@@ -1,0 +1,1 @@
+# Not shipped. It lets type checkers resolve the relative imports between the top-level folders.

@@ -1,0 +1,1 @@
+"""The stages that turn raw records into rows, and their two runners."""

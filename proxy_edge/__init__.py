@@ -1,0 +1,1 @@
+"""Relays agent traffic and spools what it saw."""

@@ -1,0 +1,183 @@
+"""Derived records: the rows of the tables, as they travel on the items, usage and calls topics."""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+VERSION = 1
+
+ItemKind = Literal[
+    "prompt",  # typed by a human
+    "task",  # what a subagent was asked to do
+    "assistant",
+    "reasoning",
+    "tool_call",
+    "tool_result",
+    "server_tool",  # run by the provider
+    "attachment",
+    "context",  # injected or invented by the client
+    "summary",  # stands for the history before a compaction
+    "side_answer",
+]
+ThreadKind = Literal["main", "subagent", "side"]
+CallStatus = Literal["completed", "incomplete", "interrupted", "broken", "failed"]
+
+
+class Row(BaseModel):
+    user_id: str
+    id: str
+
+
+class Workplace(BaseModel):
+    host: str | None = None
+    directory: str | None = None
+    repository: str | None = None
+    branch: str | None = None
+    client: str | None = None
+    client_version: str | None = None
+    labels: dict[str, str] = {}
+
+
+class Launch(Workplace, Row):
+    table: Literal["launches"] = "launches"
+    program: str
+    turnlog_version: str
+    started_at: datetime
+    ended_at: datetime | None = None
+    exit_status: int | None = None
+    gaps: int = 0
+
+
+class Session(Workplace, Row):
+    table: Literal["sessions"] = "sessions"
+    launch_id: str
+    title: str | None = None
+    forked_from: str | None = None
+    started_at: datetime
+    last_at: datetime
+    parser_version: int
+
+
+class Thread(Row):
+    table: Literal["threads"] = "threads"
+    session_id: str
+    kind: ThreadKind
+    agent_type: str | None = None
+    parent_thread_id: str | None = None
+    parent_item_id: str | None = None  # the call that started a subagent, or where a fork left its origin
+    started_at: datetime
+
+
+class Item(Row):
+    table: Literal["items"] = "items"
+    session_id: str
+    thread_id: str
+    parent_id: str | None
+    position: int
+    kind: ItemKind
+    text: str
+    call_id: str | None = None
+    name: str | None = None
+    tool: str | None = None  # the name shared across clients
+    skill: str | None = None
+    is_error: bool | None = None
+    duration_ms: int | None = None
+    cut_off: bool = False
+    recovered: bool = False  # known only from replayed history, so never billed
+    size: int  # its weight in the context window, in characters
+    model_call_id: str | None = None  # the row in `calls` that wrote it
+    record_id: str  # the raw exchange that is its evidence
+    at: datetime
+
+
+class Preamble(Row):
+    """One version of a system prompt or of a tool set."""
+
+    table: Literal["preambles"] = "preambles"
+    kind: Literal["system", "tools"]
+    text: str
+
+
+class Drift(Row):
+    """Something on the wire that this release does not know."""
+
+    table: Literal["drift"] = "drift"
+    session_id: str
+    what: str
+    count: int
+
+
+class Tokens(BaseModel):
+    input_tokens: int = 0  # neither read from the cache nor written to it
+    output_tokens: int = 0  # reasoning included
+    cache_read_tokens: int = 0
+    cache_write_5m_tokens: int = 0
+    cache_write_1h_tokens: int = 0
+    reasoning_tokens: int = 0
+    web_searches: int = 0
+
+
+class Step(Tokens):
+    """Work inside a call that is billed on top of the call's own counts, such as an advisor's."""
+
+    model: str | None = None
+
+
+class Call(Tokens, Workplace, Row):
+    """One request to a model. It is unpriced on the usage topic and priced on the calls topic."""
+
+    table: Literal["calls"] = "calls"
+    session_id: str
+    thread_id: str | None = None
+    record_id: str
+    response_id: str | None = None
+    purpose: str = "turn"
+    family: str
+    upstream: str
+    model: str | None = None
+    status: CallStatus
+    http_status: int
+    stop_reason: str | None = None
+    error: str | None = None
+    started_at: datetime
+    duration_ms: int
+    first_token_ms: int | None = None
+    usage: dict[str, Any] | None = None  # the provider's own; null if it reported none
+    steps: list[Step] = []
+    service_tier: str | None = None
+    speed: str | None = None
+    region: str | None = None
+    subscription: bool = False  # the cost is notional
+    rate_limits: dict[str, Any] = {}
+    system_id: str | None = None
+    tools_id: str | None = None
+    last_input_id: str | None = None  # the last item that the model read
+    system_tokens: int | None = None
+    tools_tokens: int | None = None
+    message_tokens: int | None = None
+    provider: str | None = None
+    cost_usd: Decimal | None = None
+    price_version: str | None = None
+    price_note: str | None = None  # why there is no cost
+
+
+class Tombstone(Row):
+    """Removes a row of the table `of`."""
+
+    table: Literal["tombstones"] = "tombstones"
+    of: Literal["launches", "sessions", "threads", "items", "preambles", "drift", "calls"]
+
+
+AnyRow = Launch | Session | Thread | Item | Preamble | Drift | Call | Tombstone
+
+
+class Changes(BaseModel):
+    """Rows that one raw record caused. A sink keeps, for each row, the highest revision."""
+
+    version: int = VERSION
+    generation: int
+    user_id: str
+    revision: int  # the record's position among its user's
+    rows: list[Annotated[AnyRow, Field(discriminator="table")]]

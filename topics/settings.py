@@ -1,0 +1,102 @@
+"""Settings: TURNLOG_* variables, then config.toml in the home folder, then defaults.
+
+Every launch reads them before its child starts, so this module imports nothing slow.
+"""
+
+import contextlib
+import getpass
+import os
+import re
+import subprocess
+import tomllib
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError
+
+DEFAULTS: dict[str, Any] = {
+    "user": "",
+    "kafka": "",
+    "database_url": "",
+    "topic_prefix": "turnlog",
+    "partitions": 12,
+    "replication": -1,  # the broker's default
+    "topic_retention_days": 30,
+    "prices": {},
+}
+
+
+class Settings:
+    kafka: str
+    database_url: str
+    topic_prefix: str
+    partitions: int
+    replication: int
+    topic_retention_days: int
+    prices: dict[str, Any]
+
+    def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
+        self.home = Path(environ.get("TURNLOG_HOME") or "~/.turnlog").expanduser().absolute()
+        self.config_file = self.home / "config.toml"
+        values = DEFAULTS | _from_file(self.config_file) | _from_environment(environ)
+        self._named_user: str = values.pop("user")
+        vars(self).update(values)
+
+    def private_file(self, name: str) -> Path:
+        """A file in the home folder, created so that only its owner can read it."""
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = self.home / name
+        # Never open an existing file: closing it would drop this process's SQLite locks on it.
+        with contextlib.suppress(FileExistsError):
+            path.touch(mode=0o600, exist_ok=False)
+        return path
+
+    @cached_property
+    def user(self) -> str:
+        """Whose traffic this is. A guess is saved, so that one home stays one user."""
+        if self._named_user:
+            return self._named_user
+        saved = self.private_file("user")
+        if not (user := saved.read_text("utf-8-sig").strip()):
+            user = git("config", "--global", "user.email") or getpass.getuser()
+            saved.write_text(user, "utf-8")
+        return user
+
+
+def git(*words: str) -> str:
+    """What a git command prints, or nothing if it fails or git is missing."""
+    try:
+        done = subprocess.run(["git", *words], stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return "" if done.returncode else done.stdout.decode(errors="replace").strip()
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text("utf-8-sig"))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path} as TOML in UTF-8: {error}") from error
+    for name, value in values.items():
+        if name not in DEFAULTS:
+            raise UserError(f"{path}: unknown setting {name!r}; the settings are {', '.join(DEFAULTS)}")
+        if type(value) is not (wanted := type(DEFAULTS[name])):
+            kind = {str: "a quoted string", int: "a whole number", dict: "a table"}[wanted]
+            raise UserError(f"{path}: {name} must be {kind}")
+    return values
+
+
+def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, default in DEFAULTS.items():
+        variable = f"TURNLOG_{name.upper()}"
+        if not (text := environ.get(variable, "").strip()) or isinstance(default, dict):
+            continue
+        if isinstance(default, int) and not re.fullmatch(r"-?[0-9]+", text):
+            raise UserError(f"{variable} must be a whole number, not {text!r}")
+        values[name] = type(default)(text)
+    return values
