@@ -24,6 +24,8 @@ DEFAULTS: dict[str, Any] = {
     "partitions": 12,
     "replication": -1,  # the broker's default
     "topic_retention_days": 30,
+    "labels": {},
+    "redact": [],
     "prices": {},
 }
 
@@ -35,6 +37,8 @@ class Settings:
     partitions: int
     replication: int
     topic_retention_days: int
+    labels: dict[str, Any]
+    redact: list[str]
     prices: dict[str, Any]
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
@@ -85,7 +89,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         if name not in DEFAULTS:
             raise UserError(f"{path}: unknown setting {name!r}; the settings are {', '.join(DEFAULTS)}")
         if type(value) is not (wanted := type(DEFAULTS[name])):
-            kind = {str: "a quoted string", int: "a whole number", dict: "a table"}[wanted]
+            kind = {str: "a quoted string", int: "a whole number", dict: "a table", list: "a list"}[wanted]
             raise UserError(f"{path}: {name} must be {kind}")
     return values
 
@@ -94,9 +98,13 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, default in DEFAULTS.items():
         variable = f"TURNLOG_{name.upper()}"
-        if not (text := environ.get(variable, "").strip()) or isinstance(default, dict):
+        if not (text := environ.get(variable, "").strip()) or isinstance(default, dict | list):
             continue
         if isinstance(default, int) and not re.fullmatch(r"-?[0-9]+", text):
             raise UserError(f"{variable} must be a whole number, not {text!r}")
         values[name] = type(default)(text)
+    if pairs := [
+        pair.partition("=") for pair in environ.get("TURNLOG_LABELS", "").split(",") if pair.strip()
+    ]:
+        values["labels"] = {name.strip(): value.strip() for name, _, value in pairs}
     return values

@@ -1,0 +1,51 @@
+"""Where a request names its session. Records are chained, filed and folded by that name."""
+
+import re
+from typing import Any
+
+import msgspec
+import xxhash
+
+from ..topics.jsontext import dig, loads
+
+# In order of trust. Traffic that has none of these falls to its launch.
+SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-openai-session-id")
+SESSION_FIELDS = (
+    ("client_metadata", "session_id"),
+    ("metadata", "session_id"),
+    ("metadata", "user_id", "session_id"),
+    ("metadata", "thread_id"),
+)
+OLD_CLAUDE_USER_ID = re.compile(r"_session_([\w-]+)$")
+THREAD_HEADERS = ("x-claude-code-agent-id", "thread-id")
+
+
+class _Metadata(msgspec.Struct):
+    metadata: Any = None
+    client_metadata: Any = None
+
+
+_METADATA = msgspec.json.Decoder(_Metadata)
+
+
+def session_of(headers: dict[str, str], body: bytes) -> str | None:
+    name = next(filter(None, map(headers.get, SESSION_HEADERS)), None) or _named_in(body)
+    if name and not re.fullmatch(r"[\w.:-]{1,128}", name, re.ASCII):
+        return xxhash.xxh3_128_hexdigest(name.encode(errors="replace"))
+    return name
+
+
+def thread_hint(headers: dict[str, str]) -> str | None:
+    return next(filter(None, map(headers.get, THREAD_HEADERS)), None)
+
+
+def _named_in(body: bytes) -> str | None:
+    try:
+        fields = msgspec.structs.asdict(loads(body, _METADATA))
+    except (ValueError, RecursionError):
+        return None
+    for path in SESSION_FIELDS:
+        if (name := dig(fields, *path)) and isinstance(name, str):
+            return name
+    found = OLD_CLAUDE_USER_ID.search(str(dig(fields, "metadata", "user_id")))
+    return found and found[1]

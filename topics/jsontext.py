@@ -1,0 +1,47 @@
+"""Reads the JSON that clients really send, into text that every database can hold."""
+
+import re
+from typing import Any
+
+import msgspec
+
+_ANY = msgspec.json.Decoder()
+# An escaped backslash and a whole pair are matched too, so that the scan never starts inside one.
+_ESCAPES = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u0000|u[dD][89a-fA-F][0-9a-fA-F]{2}))")
+
+
+def mend(data: bytes) -> bytes:
+    """Puts U+FFFD for each NUL and lone surrogate. The length, and so every offset, stays."""
+    return _ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], data)
+
+
+def loads(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[Any] = _ANY) -> Any:
+    """Raises ValueError if it is not JSON, and RecursionError if it nests too deeply."""
+    text = bytes(data)
+    if b"\\u0000" not in text:
+        try:
+            return decoder.decode(text)
+        except ValueError:
+            pass
+    return decoder.decode(mend(text).decode(errors="replace"))
+
+
+def dumps(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def as_object(value: Any) -> dict[str, Any]:
+    """A JSON object, also one that is wrapped in a string. Anything else is an empty one."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = loads(value.encode())
+        except (ValueError, RecursionError):
+            return {}
+    return value if isinstance(value, dict) else {}
+
+
+def dig(value: Any, *path: str) -> Any:
+    """The value at a path of keys, or None."""
+    for key in path:
+        value = as_object(value).get(key)
+    return value
