@@ -1,0 +1,79 @@
+import os
+import shutil
+import uuid
+
+import pytest
+
+pytest.register_assert_rewrite("harness", "team")
+
+from harness import Turnlog  # noqa: E402
+from local_cluster import LocalCluster  # noqa: E402
+from team import Team  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """The servers behind `kafka` and `postgres`. Each starts when a test first asks for it."""
+    folder = tmp_path_factory.mktemp("cluster")
+    yield LocalCluster(folder)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def kafka(cluster):
+    """The shared broker. A test that stops it must start it again."""
+    with cluster.kafka:
+        yield cluster.kafka
+
+
+@pytest.fixture(scope="session")
+def postgres(cluster):
+    """The shared database server. A test that stops it must start it again."""
+    with cluster.postgres:
+        yield cluster.postgres
+
+
+@pytest.fixture
+def database_url(postgres):
+    """A new, empty database."""
+    name = f"test_{uuid.uuid4().hex[:12]}"
+    yield postgres.create_database(name)
+    postgres.drop_database(name)
+
+
+@pytest.fixture
+def embedded(tmp_path):
+    """A laptop with no server."""
+    return Turnlog(tmp_path / "laptop")
+
+
+@pytest.fixture
+def idle_team(tmp_path, kafka, database_url):
+    """A team whose first worker has not started, so it has no topics and no tables."""
+    with Team(tmp_path / "team", kafka.address, database_url) as team:
+        yield team
+
+
+@pytest.fixture
+def team(idle_team):
+    """A team with one running worker."""
+    idle_team.start_worker()
+    return idle_team
+
+
+@pytest.fixture(params=["embedded", "team"])
+def laptop(request):
+    """A laptop in each mode."""
+    if request.param == "team":
+        return request.getfixturevalue("team").laptop()
+    return request.getfixturevalue("embedded")
+
+
+def pytest_sessionfinish(session):
+    """In CI a skipped test is a check that silently stopped running, so it fails the run."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("CI") and (skipped := reporter.stats.get("skipped")):
+        reporter.line("")
+        for report in skipped:
+            reporter.line(f"CI allows no skipped test: {report.nodeid}", red=True)
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
