@@ -34,6 +34,7 @@ class Turnlog:
 
     def __init__(self, folder, **variables):
         folder.mkdir(parents=True, exist_ok=True)
+        self.program = PROGRAM
         self.folder = folder
         self.home = folder / "turnlog-home"
         self.env = {name: os.environ[name] for name in INHERITED if name in os.environ} | {
@@ -53,7 +54,7 @@ class Turnlog:
     def run(self, *words, check=True, env=None, cwd=None, input="", under=()):
         """Runs a command to its end. `env` adds variables; `under` is a command to run it with."""
         done = subprocess.run(
-            [*under, PROGRAM, *map(str, words)],
+            [*under, self.program, *map(str, words)],
             env=self.env | (env or {}),
             cwd=cwd or self.folder,
             input=input,
@@ -68,7 +69,7 @@ class Turnlog:
     def start(self, *words, env=None, **options):
         """Starts a command and returns its Popen. The caller ends it."""
         options = {"cwd": self.folder, "stdin": subprocess.DEVNULL} | options
-        return subprocess.Popen([PROGRAM, *map(str, words)], env=self.env | (env or {}), **options)
+        return subprocess.Popen([self.program, *map(str, words)], env=self.env | (env or {}), **options)
 
     def export(self, table):
         """This user's rows."""
