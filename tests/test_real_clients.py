@@ -95,10 +95,12 @@ class Claude(Client):
 class Codex(Client):
     name = "codex"
     version = real_clients.CODEX_VERSION
+    quiet = "analytics.enabled = false\n"  # or each exit waits five seconds for the network
 
     def __init__(self, laptop, path):
         super().__init__(laptop, path)
         self.env["CODEX_API_KEY"] = KEY
+        self.configure(".codex/config.toml", self.quiet)
 
     def cat(self, file):
         return ToolCall("exec", f'text((await tools.exec_command({{cmd: "cat {file}"}})).output)')
@@ -211,7 +213,7 @@ def test_a_gateway_in_claudes_settings_stays_the_upstream(client_path, embedded)
 def test_a_gateway_in_codexs_config_stays_the_upstream(client_path, embedded):
     codex = Codex(embedded, client_path)
     with FakeProvider(codex.replies, prefix="/gateway/openai") as provider:
-        codex.configure(".codex/config.toml", f'openai_base_url = "{provider.url}/v1"\n')
+        codex.configure(".codex/config.toml", f'{codex.quiet}openai_base_url = "{provider.url}/v1"\n')
         codex.converse(provider)
     assert {request.path for request in provider.requests} == {"/gateway/openai/v1/responses"}
     check_recorded(codex, provider)
