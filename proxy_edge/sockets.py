@@ -16,7 +16,7 @@ from .turns import Side, Turns
 
 async def tunnel(request: web.BaseRequest, upstream: aiohttp.ClientResponse, turns: Turns | None) -> None:
     """Joins the two connections until one of them ends."""
-    assert upstream.connection and upstream.connection.protocol
+    assert upstream.connection and upstream.connection.protocol is not None
     client_http, server_http = request.protocol, upstream.connection.protocol
     ended: asyncio.Future[Side] = asyncio.get_running_loop().create_future()
 
