@@ -39,7 +39,7 @@ _ESCAPE = re.compile(
 _SHORT_ESCAPES = {
     b"\\" + bytes([a]): bytes([b]) for a, b in zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True)
 }
-_SSE_DATA = re.compile(rb"data:(?<![^\r\n\xbf]data:) ?+([^\r\n]*+(?:(?:\r\n?|\n)data:[^\r\n]*+)*+)")
+_SSE_DATA = re.compile(rb"(data:(?<![^\r\n\xbf]data:) ?+)([^\r\n]*+(?:(?:\r\n?|\n)data:[^\r\n]*+)*+)")
 _SSE_CONTINUATION = re.compile(rb"(?:\r\n?|\n)data:")
 
 # Where streamed text sits inside a `delta`.
@@ -334,7 +334,12 @@ def _split(data: bytes) -> list[bytes]:
         parts[1::2] = data.split(FRAME_SEPARATOR)
         parts[0] = parts[-1] = b""
         return parts
-    return [data] if _STARTS_AS_JSON.match(data) else _SSE_DATA.split(data)
+    if _STARTS_AS_JSON.match(data):
+        return [data]
+    parts = _SSE_DATA.split(data)
+    parts[:-1:3] = map(bytes.__add__, parts[:-1:3], parts[1::3])
+    del parts[1::3]
+    return parts
 
 
 def _delta_event(payload: bytes) -> dict[str, Any] | None:
