@@ -29,10 +29,10 @@ class BackgroundRelay:
     def stop(self, grace: float = 0) -> None:
         """Gives open exchanges `grace` seconds to end, then cuts and submits them."""
         with self._lock:
-            self._stopping = True
+            wake, self._wake, self._stopping = self._wake, None, True
         # A relay that is still loading has nothing to submit, and is not waited for.
-        if self._wake and not self.trouble:
-            self._wake(grace)
+        if wake and not self.trouble:
+            wake(grace)
             self._thread.join(grace + 2)
 
     def _run(self) -> None:

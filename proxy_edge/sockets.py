@@ -20,18 +20,10 @@ async def tunnel(request: web.BaseRequest, upstream: aiohttp.ClientResponse, tur
     client_http, server_http = request.protocol, upstream.connection.protocol
     ended: asyncio.Future[Side] = asyncio.get_running_loop().create_future()
 
-    def read(side: Side, data: bytes) -> None:
-        nonlocal turns
-        try:
-            if turns:
-                turns.feed(side, data)
-        except Exception:  # capture stops, and the socket goes on
-            turns = None
-
+    read = turns.feed if turns else lambda side, data: None
     client = _End("client", client_http, server_http.transport, read, ended)
     server = _End("server", server_http, client_http.transport, read, ended)
     closer: Side = "client"  # what holds if this task is cancelled
-    opened = turns
     try:
         # aiohttp gives a new parser the bytes that came right behind the handshake.
         client_http.set_parser(cast(Any, client))
@@ -41,8 +33,8 @@ async def tunnel(request: web.BaseRequest, upstream: aiohttp.ClientResponse, tur
         closer = await ended
     finally:
         client_http.force_close()
-        if opened:
-            opened.close(closer)
+        if turns:
+            turns.close(closer)
 
 
 class _End(asyncio.Protocol):

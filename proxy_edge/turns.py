@@ -37,6 +37,19 @@ class Turns:
         self._closer: Side | None = None
 
     def feed(self, side: Side, data: bytes) -> None:
+        """Never raises. Bytes that are not frames end the reading, and leave a mark of the gap."""
+        try:
+            if self._frames:
+                self._read(side, data)
+        except Exception:
+            self._frames = {}
+            self._end(dataclasses.replace(self._begin(), omitted="binary"))
+
+    def close(self, dropped_by: Side) -> None:
+        while self._open:
+            self._abort(self._closer or dropped_by)
+
+    def _read(self, side: Side, data: bytes) -> None:
         for message in self._frames[side].feed(data):
             if message.opcode == CLOSE:
                 self._closer = self._closer or side
@@ -46,10 +59,6 @@ class Turns:
                 self._from_client(message)
             else:
                 self._from_server(message)
-
-    def close(self, dropped_by: Side) -> None:
-        while self._open:
-            self._abort(self._closer or dropped_by)
 
     def _from_client(self, message: Message) -> None:
         turn = self._begin()
