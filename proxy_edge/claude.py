@@ -1,7 +1,7 @@
 """Routes Claude Code, whose settings files beat the environment.
 
 The environment is enough unless a file that is known here sets the base URL. Only then is
-`--settings` added. So a gateway set in some other place is bypassed by the edge, never replaced.
+`--settings` added. So a gateway that is set in some other place wins, and is never replaced.
 """
 
 import json
@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .network import proxy_setting
 from .plan import Option, Plan, before_dashes, last_option, options, routed, unrouted
 from .routes import Routes
 
@@ -75,6 +76,8 @@ def plan(arguments: list[str], environ: Mapping[str, str], port: int) -> Plan:
         project = {}
     from_files = _merged(personal | project) | _env(own)
     effective = {**environ, **from_files, **_merged(managed)}
+    if proxy := proxy_setting(effective, "https") or proxy_setting(effective, "http"):
+        effective |= {"https_proxy": proxy, "http_proxy": proxy}  # it uses one proxy for both
     if reason := _forced_bypass(effective, managed):
         result = unrouted(arguments, environ, reason)
     else:
@@ -133,7 +136,9 @@ def _own_settings(value: str) -> dict[str, Any] | None:
         return None
     if not isinstance(settings, dict):
         return None
-    folder = Path.cwd() if _is_inline(value) else Path(value).absolute().parent
+    if _is_inline(value):
+        return settings
+    folder = Path(value).absolute().parent
     root = re.sub(r"^(\w):", lambda drive: f"/{drive[1].lower()}", folder.as_posix()).rstrip("/")
     for rules in _table(settings, "permissions").values():
         if isinstance(rules, list):

@@ -11,6 +11,7 @@ import socket
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +19,7 @@ from ..topics.errors import UserError
 from ..topics.settings import Settings
 from . import claude, codex
 from .child import Child, end_like
-from .plan import Plan, routed
+from .plan import Plan, routed, unrouted
 from .routes import HOST, Routes
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
@@ -36,10 +37,11 @@ def launch(settings: Settings, client: Literal["claude", "codex", "run"], argv: 
     with contextlib.ExitStack() as stack:
         listener = _listen(0)
         port = listener.getsockname()[1]
-        if client == "run":
-            plan = _plan_command(program, arguments, os.environ, port)
-        else:
-            plan = {"claude": claude.plan, "codex": codex.plan}[client](arguments, os.environ, port)
+        planners = {"claude": claude.plan, "codex": codex.plan, "run": partial(_plan_command, program)}
+        try:
+            plan = planners[client](arguments, os.environ, port)
+        except (OSError, RuntimeError) as error:  # a deleted working directory, or no home folder
+            plan = unrouted(arguments, os.environ, f"cannot look for the client's settings: {error}")
         if plan.scratch:
             stack.callback(Path(plan.scratch).unlink, missing_ok=True)
         child = stack.enter_context(Child())

@@ -15,8 +15,7 @@ CA_VARIABLES = ("NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "CODEX_CA_CERTIFICATE")
 
 def proxy_setting(environ: Mapping[str, str], scheme: str) -> str:
     """The proxy for http or https URLs, or nothing."""
-    # Claude Code also sends HTTPS through HTTP_PROXY.
-    proxy = _first(environ, f"{scheme}_proxy", "all_proxy", "http_proxy")
+    proxy = _first(environ, f"{scheme}_proxy", "all_proxy")
     return proxy if not proxy or "://" in proxy else f"http://{proxy}"
 
 

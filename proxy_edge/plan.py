@@ -6,6 +6,12 @@ from typing import NamedTuple
 from . import network
 from .routes import Routes, without_edge
 
+CLAUDE_DEFAULTS = {
+    "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
+    # `/background` would hand the session to a daemon, along with the address of an edge that then exits.
+    "CLAUDE_CODE_DISABLE_AGENT_VIEW": "1",
+}
+
 
 class Plan(NamedTuple):
     arguments: list[str]
@@ -29,7 +35,7 @@ def routed(
     if network.proxy_setting(effective, "https").lower().startswith("socks"):
         return unrouted(arguments, environ, "the edge cannot use a SOCKS proxy")
     added = routes.variables() | network.direct_to_edge(effective)
-    return Plan(arguments, {**environ, **added, "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1"}, routes, effective)
+    return Plan(arguments, {**CLAUDE_DEFAULTS, **environ, **added}, routes, effective)
 
 
 def unrouted(arguments: list[str], environ: Mapping[str, str], reason: str = "") -> Plan:
