@@ -13,6 +13,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -61,6 +62,8 @@ class Redacted:
 class Redactor:
     def __init__(self, patterns: Sequence[str] = ()) -> None:
         self._patterns = [_compile(pattern) for pattern in patterns]
+        # Streams repeat a few lines such as `event: ping`.
+        self._secret_in_line = lru_cache(256)(self._secret_in)
 
     def text(self, value: str) -> str:
         """For a header's value, a URL or a command line."""
@@ -108,7 +111,12 @@ class Redactor:
             else:
                 others.add(payload)
         joined = b"\n".join(documents)
-        return bool(self._in_json(joined, 0, len(joined))) or any(self.body(each).spans for each in others)
+        return bool(self._in_json(joined, 0, len(joined))) or any(
+            self._secret_in_line(each) if len(each) < 256 else self._secret_in(each) for each in others
+        )
+
+    def _secret_in(self, data: bytes) -> bool:
+        return bool(self.body(data).spans)
 
     def _redact_deltas(self, events: dict[int, dict[str, Any]]) -> set[int]:
         """Edits the events in place, and says which. A placeholder goes where its secret began."""
@@ -329,7 +337,7 @@ def _locator(raw: bytes) -> Callable[[int], int]:
 
 def _split(data: bytes) -> list[bytes]:
     """Framing and payloads in turn, with framing at both ends."""
-    if FRAME_SEPARATOR in data:
+    if FRAME_SEPARATOR in data and not data.startswith((b"event:", b"data:", b":")):
         parts = [FRAME_SEPARATOR] * (2 * data.count(FRAME_SEPARATOR) + 3)
         parts[1::2] = data.split(FRAME_SEPARATOR)
         parts[0] = parts[-1] = b""

@@ -12,6 +12,7 @@ Every repeat is bounded, or ends at the next place where its pattern could start
 import binascii
 import re
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -78,7 +79,8 @@ class Name(NamedTuple):
 _SUFFIX = rb"(?:_[a-z0-9_]{1,24})?$"
 NAMES = (
     Name(re.compile(rb"(?:pass(?:word|wd|phrase)|[_.-]pass|[_.-]pwd)" + _SUFFIX), "password", 4, 6),
-    Name(re.compile(rb"authorization(?:_token)?$"), "credential", 4, 12),
+    Name(re.compile(rb"authorization_?token$"), "credential", 4, 12),
+    Name(re.compile(rb"(?:^|[.-]|http_)authorization$"), "credential", 10, 12),
     Name(re.compile(rb"(?:secret|credentials?)" + _SUFFIX), "credential", 6, 12),
     Name(
         re.compile(
@@ -94,32 +96,39 @@ NAMES = (
 )
 # Names that are about a secret, or that hold a token which grants nothing.
 _HARMLESS_NAME = re.compile(
-    rb"_(?:file|path|dir|ur[il]|endpoint|id|name|type|env|var|field|header|prefix|re|regex|pattern|len|length"
-    rb"|size|count|limit|usage|budget|ttl|timeout|expiry|at|arn|ref|mode|method|source|helper|command|cmd"
+    rb"_(?:file|path|dir|ur[il]|endpoint|id|name|type|env|var|field|header|prefix|re|regex|pattern|len"
+    rb"|length|size|count|limit|usage|budget|ttl|timeout|expiry|at|arn|ref|mode|method|source|helper|command|cmd"
     rb"|prompt|label|enabled|required|hash|policy|provider|version|seconds|ms|days|details)s?$"
     rb"|(?:page|next|continuation|cursor|sync|cancel|cancellation|idempotency|cache|public|pub|gpg)"
     rb"[_-]?(?:token|key)$"
 )
+# Values that stand for a secret.
 _STAND_IN = re.compile(
-    rb"""(?ix) \$[{(a-z_][\w{}():/ .-]*$ | \$[{(] | [<\[].*[>\]]$ | .*(?:\{[\w. \[\]]*\}|\$\{|\{\{|\.\.\.|\*\*\*)
-    | %(?:\w+%|s|\(\w+\)s)$ | (?:~|\.\.?)/ | /(?:[a-z._-]+/)+[\w.-]*$ | (?:[a-z]+[_-])*(?:x{3,}[_-]?)+$
-    | (?:[a-z]+[_-]){0,3}(?:your|my|example|dummy|fake|placeholder|insert|replace)(?:[_-][a-z]+)+$
-    | (?:[a-z]+[_-])+here$ | \[REDACTED
+    rb"""(?ix)
+    \$[a-z_][\w:/.-]*[,;)]?$ | \$[{(] | %(?:\w+%|s|\(\w+\)s)$  # variables
+    | (?-i:[A-Z_]+_(?:KEY|TOKEN|SECRET|PASSWORD))$
+    | [<\[].*[>\]]$ | .*(?:\{[\w. \[\]]*\}|\$\{|\{\{|\.\.\.|\*\*\*)  # templates
+    | (?:~|\.\.?)/ | /(?:[a-z._-]++/)++[\w.-]*$  # paths
+    | (?:[a-z]++[_-]){0,3}xxx[x_-]*$ | (?:[a-z]++[_ -])++here$  # what a manual asks you to replace
+    | (?:[a-z]++[_-]){0,3}(?:your|example|dummy|fake|placeholder|insert|replace)(?:[_ -][a-z]++)++$
     | (?:true|false|none|null|nil|undefined|string|required|optional|include|change_?me|placeholder|example
         |redacted|pass(?:word|wd)?|pwd|secret|token|api[_-]?key)$"""
 )
 # A call, an index or an attribute; a name that ends an argument.
 _CODE = re.compile(
-    rb"[A-Za-z_][\w.:]*(?:[(\[](?:.*[)\]])?[\w.]*[,;:]?|[,)\]}]+[,;:]?|,\w+=.*)$"
-    rb"|[A-Za-z_]+\d{0,3}(?:(?:\??\.|->|::)[A-Za-z_]+\d{0,3}[a-z_]*+)+[!;]?$|[(\[{]"
+    rb"[A-Za-z_][\w.:]*(?:[(\[](?:.*[()\[\]=,])?[\w.]*[,;:]?|[,)\]}]+[,;:]?|,\w+=.*)$"
+    rb"|[A-Za-z_]++\d{0,3}+(?:(?:\??\.|->|::)[A-Za-z_]++\d{0,3}+[a-z_]*+)++[!;]?$|[(\[{]"
 )
+# A name with a digit in it, such as sha256_digest or password2.
 _IDENTIFIER = re.compile(
     rb"(?:[A-Za-z]*+\d{0,3}+[a-z]?_)++[A-Za-z]*\d{0,3};?$|(?i:[a-z]*(?:pass|token|secret|key)[a-z]*\d;?$)"
 )
 _MIXED = re.compile(rb"(?=\D*\d)(?=[^A-Za-z]*[A-Za-z])\S+$")
 _SCHEME = rb"(?:(?i:bearer|basic|token)[ ])?"
 _FIELD = re.compile(_SCHEME + rb"(.*)", re.DOTALL)
-_NAME_BACKWARDS = re.compile(rb"(?:(?![nrt]\\)[\w.-])*")
+_NAME_BACKWARDS = re.compile(rb"(?:(?![nrt]\\)[\w.-])*")  # up to the n of an escaped line end
+# In `"API_KEY=" + key` the quote closes a string, and opens no value.
+_CLOSING_QUOTE = re.compile(rb"""\\*+["'](?:[)\],;+]*+(?:\s|\\n|$)|\.[a-z]|\+[\w.]+[+)])""")
 _LINE_START = re.compile(rb"(?:^|\n|\\n)(?: *\d+(?:\t|\\t|\xe2\x86\x92|[:|] ?))?(?:export )?\Z")
 _VALUE = re.compile(
     rb"""[ ]{0,32}+(?:
@@ -130,11 +139,12 @@ _VALUE = re.compile(
     )""".replace(b"SCHEME", _SCHEME),
     re.VERBOSE,
 )
-_PARAMETER = re.compile(rb"[^\s\"'`\\&#;)<>]*+")
+_PARAMETER = re.compile(rb"[^\s\"'`\\&#;)<>]++")
 _URL_PASSWORD = re.compile(
     rb"://(?:[^\s/:\"'\\?#]*+:(?!\d+[?#,])([^\s/\"\\]+)|([\w-]{20,}+))@(?=[\w\[$<{])",
 )
 _BEARER = re.compile(rb"[\w.~+/-]*[\w~+/-]=*")
+_IN_CURL = re.compile(rb"curl (?:[^\n|;&]|(?<=\\)\n|[;&](?=\w))*+\Z")
 _USER = re.compile(rb"""[ =]*+\\*+["']?[^\s:"']{0,128}+:([^\s"'\\]{1,256}+)""")
 _PEM = re.compile(
     rb"""(?xs) -----BEGIN[A-Z0-9 ]{1,24}PRIVATE[ ]KEY(?:[ ]BLOCK)?-----
@@ -148,6 +158,11 @@ Verdict = tuple[int, Span | None]
 Rule = Callable[[bytes, int, int], Verdict]
 
 
+def _end(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:
+    return found.end() if (found := pattern.match(text, start)) else start
+
+
+@lru_cache(1024)
 def _name(name: bytes) -> Name | None:
     name = name.lower()
     return None if _HARMLESS_NAME.search(name) else next((n for n in NAMES if n.pattern.search(name)), None)
@@ -165,23 +180,24 @@ def _is_secret(name: Name, value: bytes, literal: bool) -> bool:
 
 def _assignment(text: bytes, start: int, end: int) -> Verdict:
     """NAME=value, name: value, "name": "value", --name value and ?name=value."""
-    start -= _NAME_BACKWARDS.match(text[max(0, start - 64) : start][::-1]).end()  # pyright: ignore[reportOptionalMemberAccess]
+    start -= _end(_NAME_BACKWARDS, text[max(0, start - 64) : start][::-1], 0)
     word = text[start : end - 1].rstrip(b"\\\"' ")
-    if not (name := _name(word)) or not (found := _VALUE.match(text, end)):
+    if not (name := _name(word)) or _CLOSING_QUOTE.match(text, end):
         return end, None
-    quoted, (first, last) = found.lastindex != 4, found.span(found.lastindex or 0)
     before = text[max(0, start - 24) : start]
     tight = text[start + len(word) : end] == b"=" and text[end : end + 1] != b" "
-    in_url = tight and before.endswith((b"?", b"&", b";")) and not quoted
-    if in_url:
-        last = _PARAMETER.match(text, first).end()  # pyright: ignore[reportOptionalMemberAccess]
-    elif not quoted and text[last - 1 : last] == b";":
+    parameter = _PARAMETER.match(text, end) if tight and before.endswith((b"?", b"&", b";")) else None
+    if not (found := parameter or _VALUE.match(text, end)):
+        return end, None
+    first, last = found.span(found.lastindex or 0)
+    quoted = found.lastindex in (1, 2, 3)
+    if not quoted and text[last - 1 : last] == b";":
         last -= 1
-    literal = tight and (in_url or word.isupper() or word[:2] == b"--" or bool(_LINE_START.search(before)))
+    literal = tight and bool(parameter or word.isupper() or word[:2] == b"--" or _LINE_START.search(before))
     value = text[first:last]
     if not quoted and (value[:1] in b"=:" or _CODE.match(value[:256]) or value.lower() == word.lower()):
         return found.end(), None
-    return found.end(), Span(first, last, name.kind) if _is_secret(name, value, literal) else None
+    return (last, Span(first, last, name.kind)) if _is_secret(name, value, literal) else (found.end(), None)
 
 
 def _url(text: bytes, start: int, end: int) -> Verdict:
@@ -211,7 +227,7 @@ def _basic(text: bytes, start: int, end: int) -> Verdict:
 
 
 def _curl_user(text: bytes, start: int, end: int) -> Verdict:
-    found = b"curl " in text[max(0, start - 512) : start + 1] and _USER.match(text, end)
+    found = _IN_CURL.search(text[max(0, start - 512) : start]) and _USER.match(text, end)
     if not found or _STAND_IN.match(found[1]):
         return end, None
     return found.end(), Span(*found.span(1), "password")
@@ -232,7 +248,7 @@ CLUES: tuple[tuple[re.Pattern[bytes], Rule], ...] = tuple(
         (rb"p(?:ass(?:word|wd|phrase)?|wd)" + _ASSIGNED, _assignment),
         (rb"secret" + _ASSIGNED, _assignment),
         (rb"credentials?" + _ASSIGNED, _assignment),
-        (rb"k(?:ey|en(?<=token))" + _ASSIGNED, _assignment),
+        (rb"k(?:ey(?<!cache_key)|en(?<=token))" + _ASSIGNED, _assignment),
         (rb"zation(?<=authorization)" + _ASSIGNED, _assignment),
         (rb"sig(?:nature)?=", _assignment),
         (rb"--[a-z][a-z-]{2,32}+(?:(?<=password)|(?<=token)|(?<=secret)|(?<=key)) ", _assignment),
