@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
+from ..topics.records import LOGIN_HEADER
 from .observed import Headers
 
 KEPT_HEADERS = re.compile(
@@ -20,8 +21,6 @@ KEPT_HEADERS = re.compile(
 )
 KEPT_PARAMETERS = {"beta", "api-version", "model"}
 
-# A subscription shows only in a credential. The record keeps that fact under this name, not the credential.
-LOGIN = "x-turnlog-login"
 SUBSCRIPTION_SIGNS = {"chatgpt-account-id": "", "authorization": "Bearer sk-ant-oat"}
 
 
@@ -36,7 +35,7 @@ def by_name(headers: Headers) -> dict[str, str]:
 def kept_headers(named: dict[str, str], clean: Callable[[str], str]) -> dict[str, str]:
     kept = {name: clean(value) for name, value in named.items() if KEPT_HEADERS.fullmatch(name)}
     if any(name in named and named[name].startswith(sign) for name, sign in SUBSCRIPTION_SIGNS.items()):
-        kept[LOGIN] = "subscription"
+        kept[LOGIN_HEADER] = "subscription"
     return kept
 
 

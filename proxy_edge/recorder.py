@@ -55,7 +55,9 @@ class Recorder:
         return self._writer.hand_over(SHIP_WAIT_S)
 
     def _lost(self, count: int) -> str:
-        return f"capture is incomplete, {count} exchanges were not recorded ({self._fault or 'the spool is busy'})"
+        return (
+            f"capture is incomplete ({self._fault or 'the spool is busy'}); exchanges not recorded: {count}"
+        )
 
     def _run(self, settings: Settings, program: str, started: float) -> None:
         def attempt(seen: Observed | None = None) -> bool:

@@ -4,8 +4,8 @@ import secrets
 import subprocess
 import sys
 from datetime import UTC, datetime
-from importlib.metadata import version
 
+from ..topics import VERSION
 from ..topics.records import LaunchRecord
 from ..topics.settings import Settings
 from .capture import Capture
@@ -31,7 +31,7 @@ class Writer:
             provenance=self._provenance,
             started_at=datetime.fromtimestamp(started, UTC),
             program=self._capture.clean(program),
-            turnlog_version=version("turnlog"),
+            turnlog_version=VERSION,
         )
         self._spool.append(settings.user, self._capture.launch(self._launch))
         self._flushing: subprocess.Popen[bytes] | None = None

@@ -7,22 +7,21 @@ payload = length of the next field (4 bytes, big-endian),
 """
 
 from collections.abc import Iterator
-from datetime import datetime
-from typing import Annotated, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import zstandard
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import AwareDatetime, BaseModel, Field, ValidationError
 
 from .delta import unpack
 from .errors import BadRecord, TooNew
-from .records import KINDS, Record
+from .jsontext import mend
+from .records import KINDS, Name, Record
 
 VERSION = 1
 PART_BYTES = 900_000  # a broker with default limits takes a message of 1,000,000 bytes
 MAX_PARTS = 300
 
 M = TypeVar("M", bound=BaseModel)
-Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]
 
 
 class Versioned(BaseModel):
@@ -40,7 +39,7 @@ class Head(Versioned):
     parts: int = Field(default=1, ge=1, le=MAX_PARTS)
     session: Name
     kind: Name
-    at: datetime
+    at: AwareDatetime
 
     @property
     def record_id(self) -> str:
@@ -73,7 +72,7 @@ def decode(head: Head, payload: bytes) -> Decoded:
         raise BadRecord(f"unknown kind of record: {head.kind}")
     end = 4 + int.from_bytes(payload[:4])
     line, _, response = unpack(payload[4:end]).partition(b"\n")
-    return Decoded(_validate(KINDS[head.kind], line), response, payload[end:])
+    return Decoded(_validate(KINDS[head.kind], mend(line)), response, payload[end:])
 
 
 def read(model: type[M], data: bytes, newest: int) -> M:

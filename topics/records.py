@@ -1,17 +1,21 @@
 """Raw records: what a writer saw, redacted and otherwise unparsed. All rows derive from them."""
 
-from datetime import datetime
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel
+from pydantic import AwareDatetime, BaseModel, Field
 
 from .delta import Delta
 
+# A subscription shows only in a credential. A record keeps that fact under this header, not the credential.
+LOGIN_HEADER = "x-turnlog-login"
 FRAME_SEPARATOR = b"\x1e"  # between the frames of a socket's response; JSON text cannot hold it
+
+Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]  # fits any index
+Integer = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 
 
 class Provenance(BaseModel):
-    launch_id: str
+    launch_id: Name
     host: str
     directory: str
     git_root: str | None = None  # of the main worktree
@@ -24,7 +28,7 @@ class Record(BaseModel):
     kind: ClassVar[str]
     # Each record repeats it, so that a session outlives its launch record in the topic.
     provenance: Provenance
-    started_at: datetime
+    started_at: AwareDatetime
 
 
 class LaunchRecord(Record):
@@ -34,9 +38,9 @@ class LaunchRecord(Record):
     program: str
     turnlog_version: str
     user_agent: str | None = None
-    ended_at: datetime | None = None
-    exit_status: int | None = None
-    gaps: int = 0  # exchanges that were relayed and not recorded
+    ended_at: AwareDatetime | None = None
+    exit_status: Integer | None = None
+    gaps: Integer = 0  # exchanges that were relayed and not recorded
 
 
 class Exchange(Record):
@@ -46,10 +50,10 @@ class Exchange(Record):
     method: str
     url: str
     request_headers: dict[str, str]
-    status: int
+    status: Integer
     response_headers: dict[str, str]
-    first_token_at: datetime | None = None
-    ended_at: datetime
+    first_token_at: AwareDatetime | None = None
+    ended_at: AwareDatetime
     ending: Literal["complete", "client_abort", "upstream_abort"]
     socket: str | None = None
     omitted: Literal["too_large", "binary", "undecodable"] | None = None

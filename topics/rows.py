@@ -2,7 +2,7 @@
 
 from datetime import datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -12,6 +12,7 @@ ItemKind = Literal[
     "prompt",  # typed by a human
     "task",  # what a subagent was asked to do
     "assistant",
+    "partial",  # an answer that was cut off
     "reasoning",
     "tool_call",
     "tool_result",
@@ -19,6 +20,7 @@ ItemKind = Literal[
     "attachment",
     "context",  # injected or invented by the client
     "summary",  # stands for the history before a compaction
+    "side_prompt",
     "side_answer",
 ]
 ThreadKind = Literal["main", "subagent", "side"]
@@ -54,10 +56,19 @@ class Session(Workplace, Row):
     table: Literal["sessions"] = "sessions"
     launch_id: str
     title: str | None = None
+    title_id: str | None = None  # the row in `titles` that replaces `title`, if it exists
     forked_from: str | None = None
     started_at: datetime
     last_at: datetime
     parser_version: int
+
+
+class Title(Row):
+    """A title that a client generated outside the session that it names."""
+
+    table: Literal["titles"] = "titles"
+    session_id: str  # the one that generated it
+    text: str
 
 
 class Thread(Row):
@@ -84,7 +95,6 @@ class Item(Row):
     skill: str | None = None
     is_error: bool | None = None
     duration_ms: int | None = None
-    cut_off: bool = False
     recovered: bool = False  # known only from replayed history, so never billed
     size: int  # its weight in the context window, in characters
     model_call_id: str | None = None  # the row in `calls` that wrote it
@@ -167,10 +177,19 @@ class Tombstone(Row):
     """Removes a row of the table `of`."""
 
     table: Literal["tombstones"] = "tombstones"
-    of: Literal["launches", "sessions", "threads", "items", "preambles", "drift", "calls"]
+    of: Literal["launches", "sessions", "titles", "threads", "items", "preambles", "drift", "calls"]
 
 
-AnyRow = Launch | Session | Thread | Item | Preamble | Drift | Call | Tombstone
+AnyRow = Launch | Session | Title | Thread | Item | Preamble | Drift | Call | Tombstone
+
+
+class Anchor(NamedTuple):
+    """Where an id or a history was first seen, so that a fork finds its origin. It is on no topic."""
+
+    key: str
+    item_id: str
+    thread_id: str
+    session_id: str
 
 
 class Changes(BaseModel):

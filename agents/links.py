@@ -1,0 +1,80 @@
+"""Ties each subagent to the tool call that started it. Either of the two can be seen first.
+
+A subagent's task equals the call's input. Twins share a task and take the calls in order, until a
+call's result names its agent. A guardian belongs to the call that its parent is waiting on.
+"""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import tools
+from .ids import content_key
+from .wire.model import Block
+
+NAMED_AGENT = re.compile(r'agentId: (\w+)|"(?:agent_id|task_name)": ?"([^"]+)"')
+
+
+class Start(NamedTuple):
+    thread_id: str
+    item_id: str
+    agent_type: str | None = None
+
+
+class Links:
+    """Each method yields the links that it settles: a subagent's thread id, and its start."""
+
+    def __init__(self) -> None:
+        self._free_starts: dict[str, deque[Start]] = defaultdict(deque)  # by task
+        self._waiting: dict[str, deque[str]] = defaultdict(deque)  # by task, or by a guardian's parent
+        self._starts: dict[tuple[str, str | None], Start] = {}  # by thread and call id
+        self._running: dict[str, dict[str | None, Start]] = defaultdict(dict)  # by thread, then call id
+        self._thread_named: dict[str, str] = {}
+        self._start_naming: dict[str, Start] = {}
+
+    def was_asked(self, task: Block) -> bool:
+        return _key(task) in self._free_starts
+
+    def subagent(
+        self, thread_id: str, names: list[str], task: Block | None, guarded: str | None
+    ) -> Iterator[tuple[str, Start]]:
+        self._thread_named.update(dict.fromkeys(names, thread_id))
+        key = guarded or (_key(task) if task else "")
+        free = self._free_starts.get(key, deque())
+        if named := next(filter(None, map(self._start_naming.get, names)), None):
+            yield thread_id, named
+            if named in free:
+                free.remove(named)
+        elif guarded and self._running[guarded]:
+            yield thread_id, next(iter(self._running[guarded].values()))
+        elif free:
+            yield thread_id, free.popleft()
+        else:
+            self._waiting[key].append(thread_id)
+
+    def call(self, thread_id: str, item_id: str, call: Block) -> Iterator[tuple[str, Start]]:
+        start = self._running[thread_id][call.call_id] = Start(thread_id, item_id)
+        if self._waiting.get(thread_id):
+            yield self._waiting[thread_id].popleft(), start
+        if task := tools.task_of(call):
+            start = self._starts[thread_id, call.call_id] = start._replace(
+                agent_type=tools.agent_type_of(call)
+            )
+            key = content_key(task)
+            self._free_starts[key].append(start)
+            if self._waiting.get(key):
+                yield self._waiting[key].popleft(), self._free_starts[key].popleft()
+
+    def result(self, thread_id: str, result: Block) -> Iterator[tuple[str, Start]]:
+        self._running[thread_id].pop(result.call_id, None)
+        start = self._starts.pop((thread_id, result.call_id), None)
+        if start and (found := NAMED_AGENT.findall(result.text)):
+            name = "".join(found[-1])
+            self._start_naming[name] = start
+            if name in self._thread_named:
+                yield self._thread_named[name], start
+
+
+def _key(task: Block) -> str:
+    return content_key((task.clue or task.text).strip())

@@ -1,0 +1,165 @@
+"""Sorts a session's requests into threads, and turns their events into rows."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import NamedTuple
+
+from ..topics.rows import Anchor, AnyRow, Call, Item, ItemKind, Thread, ThreadKind
+from . import tools
+from .calls import milliseconds
+from .conversation import Conversation, Event, kept_anchor
+from .identity import Identity
+from .ids import row_id
+from .links import Links, Start
+from .wire.model import Block
+
+MAIN = "main"
+# Codex sends later developer messages and tool lists in the same form as the first.
+STORED_AS: dict[str, ItemKind] = {"system": "context", "tools": "context", "aside": "context"}
+
+
+class OpenCall(NamedTuple):
+    name: str | None
+    tool: str | None
+    at: datetime
+
+
+@dataclass
+class Strand:
+    """A thread, and what its later rows need to know."""
+
+    row: Thread
+    conversation: Conversation
+    open_calls: dict[str | None, OpenCall] = field(default_factory=dict)
+    kept: tuple[str, str] | None = None  # the anchor and the item id of its last answer
+
+
+class Threads:
+    def __init__(self, user: str, session: str, emit: Callable[[AnyRow | Anchor], None]) -> None:
+        self._user, self._session, self._emit = user, session, emit
+        self._strands: dict[str, Strand] = {}
+        self._links = Links()
+        self._callers: dict[str, Strand] = {}  # by tool call id
+        self._unnamed: dict[str, list[Strand]] = {}  # subagents that have no id, by their task
+        self.item_count = 0
+
+    def side(self, purpose: str, at: datetime) -> Strand:
+        return self._strand(f"side {purpose}", "side", at, agent_type=purpose)
+
+    def of(self, who: Identity) -> Strand:
+        """The main thread or the subagent that sent a request."""
+        at = who.exchange.started_at
+        if who.is_subagent and who.thread:
+            key = f"agent {who.thread}"
+        elif who.is_subagent or (who.client == "claude-code" and not who.can_spawn):
+            if isinstance(key := self._recognize(who), Strand):
+                return key
+        else:
+            key = MAIN
+        if key == MAIN:
+            return self._strand(MAIN, "main", at)
+        if (strand := self._strands.get(self._id(key))) is None:
+            parent = self._id(MAIN if who.parent in (None, self._session) else f"agent {who.parent}")
+            strand = self._strand(key, "subagent", at, agent_type=who.agent_type, parent_thread_id=parent)
+            guarded = parent if who.agent_type == "guardian" else None
+            names = [name for name in (who.thread, None if guarded else who.agent_name) if name]
+            self._link(self._links.subagent(strand.row.id, names, task := _task(who), guarded))
+            if task and not who.thread:
+                self._unnamed.setdefault(task.key, []).append(strand)
+        return strand
+
+    def _recognize(self, who: Identity) -> Strand | str:
+        """Older clients do not name their subagents: a history's tool calls, or its task, must tell."""
+        blocks = (block for message in reversed(who.request.history) for block in message.blocks)
+        if caller := next(filter(None, (self._callers.get(block.id or "") for block in blocks)), None):
+            return caller
+        first = next(
+            (b for message in who.request.history for b in message.blocks if b.kind == "prompt"), None
+        )
+        if not first or not (
+            who.is_subagent or who.preambles.system.for_subagent or self._links.was_asked(first)
+        ):
+            return MAIN
+        twins = self._unnamed.get(first.key, [])
+        continues = any(message.role == "assistant" for message in who.request.history)
+        for twin in reversed(twins):
+            opening = twin.conversation.root.find(first)
+            if continues or not (opening and opening.answered):  # or it retries
+                return twin
+        return f"task {first.key} {len(twins)}"
+
+    def _id(self, key: str) -> str:
+        return row_id(self._user, self._session, key)
+
+    def _strand(self, key: str, kind: ThreadKind, at: datetime, **facts: str | None) -> Strand:
+        if (thread_id := self._id(key)) not in self._strands:
+            row = Thread(user_id=self._user, id=thread_id, session_id=self._session, kind=kind, started_at=at)
+            self._strands[thread_id] = Strand(row, Conversation(thread_id))
+            self.revise(self._strands[thread_id], **facts)
+        return self._strands[thread_id]
+
+    def revise(self, strand: Strand, **facts: str | None) -> None:
+        strand.row = strand.row.model_copy(update=facts)
+        self._emit(strand.row)
+
+    def _link(self, links: Iterable[tuple[str, Start]]) -> None:
+        for thread_id, start in links:
+            strand = self._strands[thread_id]
+            # Codex's own label says only that the thread was spawned.
+            agent_type = start.agent_type or strand.row.agent_type
+            self.revise(
+                strand, parent_thread_id=start.thread_id, parent_item_id=start.item_id, agent_type=agent_type
+            )
+
+    def store(self, strand: Strand, call: Call, at: datetime, written: bool) -> list[Event]:
+        """Emits the thread's new events, which are from the call's response if `written`."""
+        events, strand.conversation.events = strand.conversation.events, []
+        self.item_count += len(events)
+        for event in events:
+            block, thread_id = event.block, strand.row.id
+            kind = "task" if (block.kind, strand.row.kind) == ("prompt", "subagent") else block.kind
+            item = Item(
+                user_id=self._user,
+                id=event.id,
+                session_id=self._session,
+                thread_id=thread_id,
+                parent_id=event.parent_id,
+                position=event.position,
+                kind=STORED_AS.get(kind, kind),  # pyright: ignore[reportArgumentType]
+                text=block.text,
+                call_id=block.call_id,
+                skill=tools.skill_of(block),
+                is_error=block.is_error,
+                recovered=event.recovered,
+                size=block.size,
+                model_call_id=call.id if written else None,
+                record_id=call.record_id,
+                at=at,
+            )
+            if kind in ("tool_call", "server_tool"):
+                item.name, item.tool = block.name, tools.common_name(block)
+            if kind == "tool_call":
+                strand.open_calls[block.call_id] = OpenCall(item.name, item.tool, at)
+                self._callers[block.id or event.id] = strand
+                self._link(self._links.call(thread_id, event.id, block))
+            elif kind == "tool_result" and (opened := strand.open_calls.pop(block.call_id, None)):
+                item.name, item.tool = opened.name, opened.tool
+                item.duration_ms = milliseconds(opened.at, at) if opened.at != at else None
+                self._link(self._links.result(thread_id, block))
+            elif kind == "assistant":
+                strand.kept = kept_anchor(block), event.id
+            self._emit(item)
+            for anchor in event.anchors:
+                self.anchor(strand, anchor, event.id)
+        return events
+
+    def anchor(self, strand: Strand, key: str, item_id: str) -> None:
+        self._emit(Anchor(key, item_id, strand.row.id, self._session))
+
+
+def _task(who: Identity) -> Block | None:
+    """A subagent's own task, in a history that may begin with its parent's."""
+    asked = [b for message in who.request.history for b in message.blocks if b.kind in ("prompt", "task")]
+    own = (block for block in asked if (block.kind, block.name) == ("task", who.agent_name))
+    return next(own, None) or next((block for block in reversed(asked) if block.kind == "prompt"), None)

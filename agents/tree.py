@@ -1,0 +1,87 @@
+"""The tree of one thread, and the places in it. `conversation` has the rules that grow it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .ids import content_key
+from .wire.model import Block
+
+OUTPUT = {"assistant", "partial", "tool_call"}
+LANDMARKS = OUTPUT | {"prompt", "task", "summary"}
+TRACED = {"prompt", "assistant", "summary"}  # what no client drops from the middle of a history
+MAX_TWINS = 256  # how many equal siblings a lookup tells apart
+
+
+class Ref(NamedTuple):
+    position: int
+    item_id: str | None
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A landmark. One that was kept or inherited has no item of its own, and refers to another."""
+
+    id: str
+    ref: Ref
+    above: "Node | None" = None
+    kind: str = ""
+    wire_id: str | None = None
+    partial_text: str = ""
+    children: dict[str, list["Node"]] = field(default_factory=dict)  # by key, oldest first
+    outputs: list["Node"] = field(default_factory=list)  # the children that the model wrote
+    notes: dict[str, Ref] = field(default_factory=dict)
+    parent_id: str | None = None
+    recovered: bool = False
+    inherited: bool = False
+    result: Ref | None = None  # of a tool call
+    # How the last request that ended here went.
+    answered: bool = False
+    withdrawn: bool = False
+    turn_id: str | None = None
+
+    def grow(self, node_id: str, ref: Ref, block: Block) -> "Node":
+        child = Node(node_id, ref, self, block.kind, block.id)
+        child.partial_text = block.text.strip() if block.kind == "partial" else ""
+        self.children.setdefault(block.key, []).append(child)
+        if block.kind in OUTPUT:
+            self.outputs.append(child)
+        return child
+
+    def find(self, block: Block, following: Block | None = None) -> "Node | None":
+        """The nearest landmark below that is `block`, with only output between.
+
+        Of equal ones, it is the latest that `following` also follows, or else the latest.
+        """
+        level = [self]
+        while level:
+            if equal := [child for node in level for child in node._children_like(block)[-MAX_TWINS:]]:
+                fitting = (child for child in reversed(equal) if following and child.find(following))
+                return next(fitting, equal[-1]) if len(equal) > 1 else equal[0]
+            level = [child for node in level for child in node.outputs]
+        return None
+
+    def _children_like(self, block: Block) -> list["Node"]:
+        equal = self.children.get(block.key, [])
+        if block.id:
+            equal = [child for child in equal if child.wire_id in (None, block.id)]
+        if equal or block.kind != "assistant":
+            return equal
+        # The client may have stopped reading an interrupted answer before the edge did.
+        return [child for child in self.outputs if child.partial_text.startswith(block.text.strip())]
+
+
+class Place(NamedTuple):
+    """How far a history has been read."""
+
+    node: Node
+    last: Ref  # the parent of whatever comes next
+    trace: str = ""  # a hash of all that was said since the last summary
+    size: int = 0  # of all since the last summary
+
+    def past(self, block: Block, node: Node | None = None, ref: Ref | None = None) -> "Place":
+        """The place after a block, which is the landmark `node`, the note `ref`, or not in the tree."""
+        trace, size = ("", 0) if block.kind == "summary" else (self.trace, self.size)
+        if block.kind in TRACED:
+            trace = content_key(trace, block.key)
+        last = node.ref if node else ref if ref and ref.position > self.last.position else self.last
+        return Place(node or self.node, last, trace, size + block.size)

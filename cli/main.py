@@ -1,0 +1,115 @@
+"""Parses the command line. Each command imports what it needs, so that a launch starts at once."""
+
+import argparse
+import os
+import sqlite3
+import sys
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from ..topics import VERSION
+from ..topics.errors import UserError
+from ..topics.settings import Settings
+
+TABLES = ("sessions", "threads", "items", "calls", "launches", "preambles", "drift", "dead_letters", "har")
+GROUPS = ("day", "user", "model", "repository", "branch", "client", "session", "purpose")
+
+
+def main() -> None:
+    try:
+        sys.exit(_run(sys.argv[1:]))
+    except (UserError, sqlite3.DatabaseError, OSError) as error:
+        if isinstance(error, BrokenPipeError):  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
+        print(f"turnlog: {error}", file=sys.stderr)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run(words: list[str]) -> int:
+    match words:  # a child's words are never parsed: even --help is its own
+        case ["claude" | "codex" as client, *child] | ["run" as client, "--", *child]:
+            pass
+        case ["run" as client, *child] if child[:1] not in (["-h"], ["--help"]):
+            pass
+        case _:
+            args = _parser().parse_args(words)
+            from . import commands
+
+            return getattr(commands, args.command)(Settings(), args) or 0
+    from ..proxy_edge.launch import launch
+
+    return launch(Settings(), client, child)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="turnlog", description="Records what coding agents say to model providers, and what it costs."
+    )
+    parser.add_argument("--version", action="version", version=f"turnlog {VERSION}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, about: str, *shared: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=about, description=about)
+        if "user" in shared:
+            added.add_argument("--user", help="only this user's rows")
+        if "time" in shared:
+            added.add_argument(
+                "--since", type=_moment, metavar="TIME", help="an ISO date or time; UTC by default"
+            )
+            added.add_argument("--until", type=_moment, metavar="TIME", help="the same, and not included")
+        if "json" in shared:
+            added.add_argument("--json", action="store_true", help="print JSON Lines")
+        return added
+
+    command("claude", "run Claude Code, recorded; all arguments are its own")
+    command("codex", "run Codex, recorded; all arguments are its own")
+    command("run", "run any command, recorded").usage = "turnlog run -- COMMAND..."
+    edge = command("edge", "run the edge alone, on loopback")
+    edge.add_argument("--port", type=_number(0, 65535), default=8787, help="default: %(default)s")
+    command("demo", "play a synthetic session through the edge and show it")
+    sessions = command("sessions", "list the latest sessions", "user", "time", "json")
+    sessions.add_argument("--limit", type=_number(1, 10**9), default=20, help="default: %(default)s")
+    show = command("show", "print one session, turn by turn", "user", "json")
+    show.add_argument("session", nargs="?", default="latest", help="an id, its start, or `latest`")
+    show.add_argument("--full", action="store_true", help="add injected context and ids, and shorten nothing")
+    usage = command("usage", "total tokens and cost", "user", "time", "json")
+    usage.add_argument("--by", choices=GROUPS, default="day", help="default: the UTC day")
+    context = command("context", "break one call's input down by message", "user", "json")
+    context.add_argument("call", help="a response id, as `show --full` prints it")
+    export = command("export", "print a table as JSON Lines, or the raw exchanges as HAR", "user")
+    export.add_argument("table", choices=TABLES)
+    flush = command("flush", "ship the spool to Kafka or, with no broker, process it")
+    flush.add_argument(
+        "--timeout", type=_number(0, 10**6), default=60, metavar="S", help="for Kafka; default: %(default)s"
+    )
+    command("worker", "run the team's agents, creating missing topics and tables")
+    prices = command("prices", "download the current price table")
+    prices.add_argument("action", choices=["refresh"])
+    prices.add_argument("--url", help="a mirror of the genai-prices table")
+    return parser
+
+
+def _moment(text: str) -> datetime:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not like 2027-01-31 or 2027-01-31T09:00+01:00"
+        ) from None
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _number(least: int, most: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"must be from {least} to {most}")
+        return int(text)
+
+    return number
+
+
+if __name__ == "__main__":
+    main()

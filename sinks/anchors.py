@@ -1,0 +1,40 @@
+"""The index by which a fork finds its origin, in any of its user's sessions."""
+
+import xxhash
+
+from ..topics.rows import Anchor
+from .database import Database
+
+LOOKUP = 500
+
+
+class Anchors:
+    """Gathers writes until they are flushed, or needed by a lookup."""
+
+    def __init__(self, db: Database, generation: int) -> None:
+        self._db, self._generation = db, generation
+        self._pending: list[tuple[object, ...]] = []
+
+    def add(self, user: str, position: int, anchors: list[Anchor]) -> None:
+        self._pending += [(self._generation, _digest(user, key), position, *place) for key, *place in anchors]
+
+    def flush(self) -> None:
+        self._db.many("INSERT INTO anchors VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", self._pending)
+        self._pending = []
+
+    def find(self, user: str, before: int, keys: list[str]) -> dict[str, Anchor]:
+        """The latest of each key before a position, so that a refold finds what the first fold did."""
+        self.flush()
+        found = {}
+        for start in range(0, len(keys), LOOKUP):
+            wanted = {_digest(user, key): key for key in keys[start : start + LOOKUP]}
+            query = f"""SELECT * FROM anchors WHERE generation = ? AND position < ?
+                AND digest IN ({", ".join("?" * len(wanted))}) ORDER BY position"""
+            for row in self._db.rows(query, [self._generation, before, *wanted]):
+                key = wanted[row["digest"]]
+                found[key] = Anchor(key, row["item_id"], row["thread_id"], row["session_id"])
+        return found
+
+
+def _digest(user: str, key: str) -> int:
+    return int.from_bytes(xxhash.xxh3_64_digest(f"{user}\0{key}".encode()), signed=True)

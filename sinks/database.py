@@ -1,0 +1,107 @@
+"""One small interface to SQLite and PostgreSQL. The SQL is shared, with `?` for parameters."""
+
+import contextlib
+import json
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from ..topics import sqlite
+from ..topics.errors import TooNew, UserError
+from ..topics.settings import Settings
+
+Values = Sequence[Any]
+MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
+
+
+class Unavailable(UserError):
+    """The database cannot be used now. Trying again later can succeed."""
+
+
+class Database(ABC):
+    @abstractmethod
+    def rows(self, sql: str, values: Values = ()) -> list[dict[str, Any]]:
+        """Runs any one statement."""
+
+    @abstractmethod
+    def stream(self, sql: str, values: Values = ()) -> Iterator[dict[str, Any]]:
+        """For a result that need not fit in memory."""
+
+    @abstractmethod
+    def many(self, sql: str, values: Iterable[Values]) -> None: ...
+
+    @abstractmethod
+    def transaction(self) -> contextlib.AbstractContextManager[object]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _has_table(self, name: str) -> bool: ...
+
+    def _lock_schema(self) -> None:  # noqa: B027 (a SQLite transaction locks everything)
+        pass
+
+    def schema_version(self) -> int:
+        if not self._has_table("migrations"):
+            return 0
+        version = self.rows("SELECT max(version) AS version FROM migrations")[0]["version"]
+        if version > len(MIGRATIONS):
+            raise TooNew("the tables were made by a later release: upgrade turnlog")
+        return version
+
+    def migrate(self) -> None:
+        if self.schema_version() == len(MIGRATIONS):
+            return
+        with self.transaction():
+            self._lock_schema()
+            done = self.schema_version()
+            self.rows("CREATE TABLE IF NOT EXISTS migrations (version INTEGER PRIMARY KEY)")
+            for version, script in enumerate(MIGRATIONS[done:], done + 1):
+                for statement in filter(str.strip, script.read_text("utf-8").split(";\n")):
+                    self.rows(statement)
+                self.rows("INSERT INTO migrations VALUES (?)", [version])
+
+
+class SQLite(Database):
+    def __init__(self, path: Path) -> None:
+        sqlite3.register_adapter(datetime, lambda at: at.astimezone(UTC).isoformat(timespec="microseconds"))
+        sqlite3.register_adapter(Decimal, float)  # exact: a cost has at most 15 digits
+        sqlite3.register_converter("TIMESTAMPTZ", lambda text: datetime.fromisoformat(text.decode()))
+        sqlite3.register_converter("NUMERIC", lambda text: Decimal(text.decode()))
+        sqlite3.register_converter("BOOLEAN", lambda text: text != b"0")
+        sqlite3.register_converter("JSONB", json.loads)
+        self._db = sqlite.connect(path)
+
+    def rows(self, sql: str, values: Values = ()) -> list[dict[str, Any]]:
+        return list(self.stream(sql, values))
+
+    def stream(self, sql: str, values: Values = ()) -> Iterator[dict[str, Any]]:
+        cursor = self._db.execute(sql, values)
+        names = [column[0] for column in cursor.description or ()]
+        return (dict(zip(names, row, strict=True)) for row in cursor)
+
+    def many(self, sql: str, values: Iterable[Values]) -> None:
+        self._db.executemany(sql, values)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _has_table(self, name: str) -> bool:
+        return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
+
+
+def open_embedded(settings: Settings) -> Database:
+    database = SQLite(settings.private_file("turnlog.db"))
+    database.migrate()
+    return database

@@ -1,0 +1,99 @@
+"""The archived exchanges as HAR 1.2, written piece by piece."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from datetime import datetime
+from http.client import responses
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from ..topics import VERSION, codec
+from ..topics.bases import Bases
+from ..topics.errors import BadRecord
+from ..topics.records import FRAME_SEPARATOR, Exchange
+from . import archive
+from .database import Database
+from .queries import Filter
+
+
+def har(db: Database, user: str | None) -> Iterator[str]:
+    creator = json.dumps({"name": "turnlog", "version": VERSION})
+    yield f'{{"log": {{"version": "1.2", "creator": {creator}, "entries": ['
+    for number, entry in enumerate(_entries(db, user)):
+        yield ("," if number else "") + "\n" + json.dumps(entry)
+    yield "\n]}}\n"
+
+
+def _entries(db: Database, user: str | None) -> Iterator[dict[str, Any]]:
+    where, values = Filter(user).sql()
+    query = f"""SELECT user_id, session_id, max(ordinal) AS last FROM archive
+        WHERE {where} AND kind = 'exchange' AND ordinal IS NOT NULL GROUP BY 1, 2 ORDER BY min(at), 1, 2"""
+    for row in db.rows(query, values):
+        bases = Bases()
+        for filed in archive.session_records(
+            db, row["user_id"], row["session_id"], range(1, row["last"] + 1)
+        ):
+            with contextlib.suppress(BadRecord):  # it is listed in dead_letters
+                record, response, patch = codec.decode(filed.head, filed.payload)
+                if isinstance(record, Exchange):
+                    yield _entry(filed.head, record, *_request(bases, filed.head, record, patch), response)
+
+
+def _request(bases: Bases, head: codec.Head, exchange: Exchange, patch: bytes) -> tuple[bytes, str]:
+    """The body, and why it is missing if it is."""
+    try:
+        body = bases.restore(head, exchange.request, patch)[0].body if exchange.request else b""
+    except BadRecord as error:
+        return b"", str(error)
+    return body, f"body omitted: {exchange.omitted}" if exchange.omitted else ""
+
+
+def _entry(
+    head: codec.Head, exchange: Exchange, request: bytes, comment: str, response: bytes
+) -> dict[str, Any]:
+    def side(headers: dict[str, str]) -> dict[str, Any]:
+        listed = [{"name": name, "value": value} for name, value in headers.items()]
+        return {
+            "httpVersion": "HTTP/1.1",
+            "cookies": [],
+            "headers": listed,
+            "headersSize": -1,
+            "bodySize": -1,
+        }
+
+    def content(headers: dict[str, str], body: bytes) -> dict[str, Any]:
+        return {"mimeType": headers.get("content-type", ""), "text": body.decode(errors="replace")}
+
+    def since_start(moment: datetime) -> float:
+        return max(0, (moment - exchange.started_at).total_seconds() * 1000)
+
+    asked, answered = exchange.request_headers, exchange.response_headers
+    took, wait = since_start(exchange.ended_at), since_start(exchange.first_token_at or exchange.ended_at)
+    query = [{"name": name, "value": value} for name, value in parse_qsl(urlsplit(exchange.url).query)]
+    return {
+        "startedDateTime": exchange.started_at.isoformat(),
+        "time": took,
+        "request": side(asked)
+        | {
+            "method": exchange.method,
+            "url": exchange.url,
+            "queryString": query,
+            "postData": content(asked, request),
+        },
+        "response": side(answered)
+        | {
+            "status": exchange.status,
+            "statusText": responses.get(exchange.status, ""),
+            "redirectURL": "",
+            "content": {"size": len(response)} | content(answered, response.replace(FRAME_SEPARATOR, b"\n")),
+        },
+        "cache": {},
+        "timings": {"send": 0, "wait": wait, "receive": max(0, took - wait)},
+        "comment": comment,
+        "_user": head.user,
+        "_session": head.session,
+        "_record": head.record_id,
+        "_ending": exchange.ending,
+        "_socket": exchange.socket,
+    }

@@ -1,0 +1,70 @@
+"""PostgreSQL behind the `Database` interface. Embedded commands never import it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import DictRow, dict_row
+
+from ..topics.errors import UserError
+from .database import Database, Unavailable, Values
+
+SCHEMA_LOCK = int.from_bytes(b"turnlog")
+DEFAULTS = {"connect_timeout": 10, "application_name": "turnlog", "client_encoding": "utf8"}
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (psycopg.OperationalError, psycopg.InterfaceError, psycopg.errors.ReadOnlySqlTransaction) as error:
+        raise Unavailable(f"cannot use PostgreSQL: {str(error).splitlines()[0]}") from error
+    except psycopg.errors.InsufficientPrivilege as error:
+        raise UserError(f"PostgreSQL refused: {str(error).splitlines()[0]}") from error
+
+
+def _query(sql: str) -> bytes:
+    return sql.replace("?", "%s").encode()
+
+
+class Postgres(Database):
+    def __init__(self, url: str) -> None:
+        try:
+            parameters: dict[str, Any] = DEFAULTS | conninfo_to_dict(url)
+        except psycopg.ProgrammingError:  # its message would quote the password
+            raise UserError("TURNLOG_DATABASE_URL is not a valid postgresql:// URL") from None
+        with _translated():
+            self._db = psycopg.Connection[DictRow].connect(
+                autocommit=True, row_factory=dict_row, **parameters
+            )
+            self._db.execute("SET TIME ZONE 'UTC'")
+
+    def rows(self, sql: str, values: Values = ()) -> list[dict[str, Any]]:
+        with _translated():
+            cursor = self._db.execute(_query(sql), values)
+            return cursor.fetchall() if cursor.description else []
+
+    def stream(self, sql: str, values: Values = ()) -> Iterator[dict[str, Any]]:
+        with self.transaction(), self._db.cursor("stream") as cursor:
+            yield from cursor.execute(_query(sql), values)
+
+    def many(self, sql: str, values: Iterable[Values]) -> None:
+        with _translated():
+            self._db.cursor().executemany(_query(sql), values)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        with _translated(), self._db.transaction():
+            yield
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _has_table(self, name: str) -> bool:
+        query = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY (current_schemas(FALSE))"
+        return bool(self.rows(query, [name]))
+
+    def _lock_schema(self) -> None:
+        self.rows("SELECT pg_advisory_xact_lock(?)", [SCHEMA_LOCK])

@@ -1,0 +1,63 @@
+"""Writes rows. A row replaces only an older revision of itself, so any redelivery is harmless."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NamedTuple, get_args
+
+from pydantic_core import to_json
+
+from ..topics.rows import AnyRow, Changes, Tombstone
+from .database import Database
+
+COLUMNS = {
+    model.model_fields["table"].default: [
+        name for name in model.model_fields if name not in ("table", "user_id", "id")
+    ]
+    for model in get_args(AnyRow)
+}
+
+
+class DeadLetter(NamedTuple):
+    id: str
+    user: str | None
+    record_id: str | None
+    cause: str
+    message: bytes | None  # if the archive does not hold it
+
+
+def live_generation(db: Database) -> int:
+    return db.rows("SELECT id FROM generations WHERE live")[0]["id"]
+
+
+def write(db: Database, batch: Iterable[Changes]) -> None:
+    """Inside a transaction."""
+    newest: dict[str, dict[tuple[int, str, str], tuple[int, AnyRow]]] = defaultdict(dict)
+    for changes in sorted(batch, key=lambda changes: changes.revision):
+        for row in changes.rows:
+            table = row.of if isinstance(row, Tombstone) else row.table
+            newest[table][changes.generation, row.user_id, row.id] = changes.revision, row
+    # Sorted, so that two sinks lock rows in one order.
+    for table, rows in sorted(newest.items()):
+        db.many(_upsert(table), [(*key, rows[key][0], *_values(table, rows[key][1])) for key in sorted(rows)])
+
+
+def write_dead_letters(db: Database, letters: list[DeadLetter]) -> None:
+    db.many("INSERT INTO dead_letters VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", letters)
+
+
+def _values(table: str, row: AnyRow) -> list[Any]:
+    if isinstance(row, Tombstone):
+        return [True, *(None for _ in COLUMNS[table])]
+    values = map(vars(row).get, COLUMNS[table])
+    return [False, *(to_json(value).decode() if type(value) in (dict, list) else value for value in values)]
+
+
+@cache
+def _upsert(table: str) -> str:
+    changing = ["revision", "deleted", *COLUMNS[table]]
+    names = ["generation", "user_id", "id", *changing]
+    return f"""INSERT INTO {table}_rows ({", ".join(names)}) VALUES ({", ".join("?" * len(names))})
+        ON CONFLICT (generation, user_id, id)
+        DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in changing)}
+        WHERE excluded.revision > {table}_rows.revision"""
