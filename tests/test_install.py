@@ -77,5 +77,6 @@ def test_the_demo_runs_beside_openai_agents(source, request, embedded, tmp_path)
     embedded.program = shutil.which("turnlog", path=programs)
     shown = embedded.run("demo", env={"PATH": os.pathsep.join([str(programs), os.defpath])}).stdout
 
+    assert {"user", "assistant", "tool", "result"} <= set(re.findall(r"^\w+", shown, re.MULTILINE)), shown
     assert any(float(amount) > 0 for amount in re.findall(r"\$(\d+\.\d+)", shown)), shown
     run(shutil.which("python", path=programs), "-I", "-c", AGENTS_IS_THEIRS, cwd=tmp_path)

@@ -148,11 +148,12 @@ def check_show(client, provider):
     in_order = [PROMPTS[0], answers[0], "cat pantry.txt", FILES["pantry.txt"], answers[1]]
     in_order += [PROMPTS[1], "cat cellar.txt", FILES["cellar.txt"], answers[2]]
     assert sorted(in_order, key=shown.index) == in_order, shown
-    total = sum(map(cost, provider.billed))
-    amounts = [Decimal(amount) for amount in re.findall(r"\$(\d+\.\d\d+)", shown)]
-    assert any(
-        abs(amount - total) * 2 <= Decimal(1).scaleb(amount.as_tuple().exponent) for amount in amounts
-    ), f"no amount is {total}, rounded:\n{shown}"
+    # Each call's cost, then the total, as exact as the digits shown allow.
+    costs = [cost(bill) for bill in provider.billed]
+    amounts = [amount for amount in map(Decimal, re.findall(r"\$(\d+\.\d\d+)", shown)) if amount]
+    assert len(amounts) == len(costs) + 1, shown
+    for amount, exact in zip(amounts, [*costs, sum(costs)], strict=True):
+        assert abs(amount - exact) <= Decimal("0.5").scaleb(amount.as_tuple().exponent), shown
 
 
 def check_recorded(client, provider):
