@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import ssl
 import tempfile
 from collections.abc import Sequence
 from datetime import date
@@ -83,7 +84,7 @@ def _download(url: str) -> bytes:
 
     data = bytearray()
     try:
-        trust = truststore.SSLContext()
+        trust = truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         with httpx.stream("GET", url, verify=trust, follow_redirects=True, timeout=30) as response:
             if not response.is_success:
                 raise UserError(f"cannot download {url}: HTTP {response.status_code}")
