@@ -24,6 +24,7 @@ from . import secrets
 from .secrets import PLACEHOLDER, Span
 
 DEEPEST = 6  # JSON inside strings; anything deeper is scanned as plain text
+PASSES = 4
 FRAME_SEPARATOR = b"\x1e"
 
 _STARTS_AS_JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s*+[\[{][\s\[{]*+"')
@@ -215,7 +216,15 @@ class Redactor:
     def _in_text(self, text: bytes, depth: int = 0) -> list[Span]:
         if depth < DEEPEST and _STARTS_AS_JSON.match(text) and _ALL_JSON.fullmatch(text):
             return self._in_json(text, 0, len(text), depth)
-        return _merge([*secrets.scan(text), *self._own(text)])
+        spans: list[Span] = []
+        # A placeholder ends a word, which can expose a secret that was glued to the one it replaced.
+        for _ in range(PASSES):
+            clean = _replace(text, spans)
+            found = _outside_placeholders(clean, _merge([*secrets.scan(clean), *self._own(clean)]))
+            if not (more := list(_in_original(found, spans))):
+                break
+            spans = sorted(spans + more)
+        return spans
 
     def _own(self, data: bytes) -> list[Span]:
         if not self._patterns:
@@ -231,7 +240,7 @@ class Redactor:
                 start = at + len(text[read : found.start()].encode(errors=errors))
                 read, at = found.end(), start + len(found[0].encode(errors=errors))
                 spans.append(Span(start, at, "custom"))
-        return list(_outside_placeholders(data, _merge(spans))) if spans else spans
+        return spans
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
@@ -281,6 +290,16 @@ def _outside_placeholders(text: bytes, spans: list[Span]) -> Iterator[Span]:
             start = max(start, done.end())
         if start < end:
             yield Span(start, end, kind)
+
+
+def _in_original(found: Iterable[Span], replaced: list[Span]) -> Iterator[Span]:
+    """Moves spans of a text with placeholders to where they are in the text without."""
+    shift = n = 0
+    for start, end, kind in found:
+        while n < len(replaced) and (done := replaced[n]).start < start + shift:
+            shift += done.end - done.start - len(_placeholder(done.kind))
+            n += 1
+        yield Span(start + shift, end + shift, kind)
 
 
 def _replace(data: bytes, spans: Iterable[Span]) -> bytes:

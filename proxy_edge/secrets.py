@@ -185,6 +185,8 @@ def _assignment(text: bytes, start: int, end: int) -> Verdict:
     if not (name := _name(word)) or _CLOSING_QUOTE.match(text, end):
         return end, None
     before = text[max(0, start - 24) : start]
+    if before.endswith(b"://"):  # a user name, such as x-access-token
+        return end, None
     tight = text[start + len(word) : end] == b"=" and text[end : end + 1] != b" "
     parameter = _PARAMETER.match(text, end) if tight and before.endswith((b"?", b"&", b";")) else None
     if not (found := parameter or _VALUE.match(text, end)):
@@ -298,7 +300,8 @@ def scan(text: bytes) -> list[Span]:
             if hit.start() < resume:
                 continue
             read, span = rule(text, *hit.span())
-            if span and not PLACEHOLDER.search(text, span.start, span.end):
+            # The colon of a placeholder can pass for the one before a password.
+            if span and b"[REDACTED:" not in text[max(0, span.start - 10) : span.end]:
                 spans.append(span)
             # To read a long value again from each clue inside it would take quadratic time.
             if span or read - hit.end() > 256:
