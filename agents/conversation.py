@@ -89,9 +89,9 @@ class Conversation:
         self.tip = self._extend(blocks[at:], place)
         return self.tip
 
-    def write(self, place: Place, blocks: list[Block], attempt: Attempt, status: str) -> Place:
-        """Rule 1. Takes in the response to the history that ended at `place`."""
-        asked = place.node
+    def write(self, blocks: list[Block], attempt: Attempt, status: str) -> None:
+        """Rule 1. Takes in the response to the history that was read last."""
+        place, asked = self.tip, self.tip.node
         asked.turn_id, asked.withdrawn = attempt.turn_id, status == "interrupted"
         asked.answered |= status in ("completed", "incomplete") and any(b.kind in OUTPUT for b in blocks)
         for block in blocks:
@@ -106,7 +106,6 @@ class Conversation:
             else:
                 place = self._add(place, block)
         self.tip = place
-        return place
 
     def _resume(self, history: Sequence[Message]) -> tuple[int, Place]:
         for count, mark, place in reversed(self._trail):

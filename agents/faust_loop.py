@@ -10,6 +10,7 @@ Stock Faust can lose records, and each setting here closes one way:
 """
 
 import asyncio
+import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
@@ -27,11 +28,14 @@ Handler = Callable[[list[bytes]], Awaitable[None]]
 
 BATCH = 100  # buffers count messages, and a message can have 1 MB
 BATCH_WAIT_S = 0.05
+CLOSE_WAIT_S = 2
 
-log = logging.getLogger("turnlog")
+log = logging.getLogger("turnlog.worker")
 
 
 class RewindingConsumer(driver.Consumer):
+    logger = driver.logger
+
     async def seek_to_committed(self) -> Mapping[TP, int]:
         committed = await super().seek_to_committed()
         if fresh := [tp for tp, offset in committed.items() if offset is None or offset < 0]:
@@ -43,18 +47,25 @@ class Transport(driver.Transport):
     Consumer = RewindingConsumer
 
 
+class App(faust.App):
+    def _create_directories(self) -> None:
+        """They would hold only tables."""
+
+
 def run(
-    settings: Settings, loop: asyncio.AbstractEventLoop, handlers: dict[tuple[Topic, ...], Handler]
+    settings: Settings,
+    loop: asyncio.AbstractEventLoop,
+    handlers: dict[tuple[Topic, ...], Handler],
+    close: Callable[[], Awaitable[None]],
 ) -> None:
     """Runs one agent for each handler, until a signal ends the process."""
-    app = faust.App(
+    app = App(
         f"{settings.topic_prefix}-worker",
         broker=[f"kafka://{server}" for server in servers(settings)],
         loop=loop,
         key_serializer="raw",
         value_serializer="raw",
         store="memory://",
-        datadir=str(settings.home / "faust"),
         web_enabled=False,
         topic_allow_declare=False,
         topic_disable_leader=True,
@@ -76,7 +87,12 @@ def run(
     async def announce(*_: Any) -> None:
         log.info("worker is ready")
 
-    faust.Worker(app, loop=loop, override_logging=False, quiet=True).execute_from_commandline()
+    class Worker(faust.Worker):
+        async def on_shutdown(self) -> None:
+            with contextlib.suppress(TimeoutError):  # what was not delivered was not acked
+                await asyncio.wait_for(close(), CLOSE_WAIT_S)
+
+    Worker(app, loop=loop, override_logging=False, quiet=True).execute_from_commandline()
 
 
 def _agent(handler: Handler) -> Callable[[Any], Awaitable[None]]:

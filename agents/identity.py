@@ -45,7 +45,8 @@ SUBAGENT_TYPES = {"explorer", "worker"}
 TURN: tuple[Source, ...] = (("header", "x-claude-code-prompt-id"), ("turn", "turn_id"))
 DIRECTORY: tuple[Source, ...] = (("body", "cwd"), ("turn", "cwd"))
 DIRECTORY_IN_TEXT = re.compile(
-    r"<environment_context>\s*<cwd>([^<\n]+)</cwd>|\n(?: - Primary w|W)orking directory: (.+)|(?:\A|\n)CWD: *(.+)"
+    r"<environment_context>\s*<cwd>([^<\n]+)</cwd>"
+    r"|\n(?: - Primary w|W)orking directory: (.+)|(?:\A|\n)CWD: *(.+)"
 )
 WORKSPACES: tuple[Source, ...] = (("turn", "workspaces"), ("body", "workspaces"))
 
@@ -141,7 +142,7 @@ class Identity:
         return path, remote if isinstance(remote, str) else None
 
     def uncached_in_claude_code(self) -> bool:
-        """Claude Code caches a turn up to its last message, and a side request short of that, or not at all."""
+        """Claude Code caches a turn up to its last message, and a side request less far or never."""
         filled = (message for message in reversed(self.request.history) if message.blocks)
         last, before = next(filled, None), next(filled, None)
         if (

@@ -9,7 +9,7 @@ import xxhash
 from ..topics.jsontext import dig, dumps, loads
 from ..topics.rows import Preamble
 from .ids import row_id
-from .wire.model import objects, parts, string
+from .wire.model import Json, objects, parts, string
 from .wire.request import Message, Request
 
 # Claude Code's billing block changes with each thread, and in some builds with each request.
@@ -18,7 +18,8 @@ DIRECTORY_LINE = re.compile(
     r"^(?: - Primary working directory|Working directory|CWD): *(\S.*?)\s*$", re.MULTILINE
 )
 SUBAGENT_OPENING = re.compile(
-    r"You are (an agent for Claude Code|a (file search|command execution) specialist|a software architect and)"
+    r"You are (an agent for Claude Code|a (file search|command execution) specialist"
+    r"|a software architect and planning specialist)"
 )
 RECENT = 64
 
@@ -34,6 +35,9 @@ class Version(NamedTuple):
 class Preambles(NamedTuple):
     system: Version = Version()
     tools: Version = Version()
+
+    def over(self, older: "Preambles") -> "Preambles":
+        return Preambles(*(new if new.id else old for new, old in zip(self, older, strict=True)))
 
     @property
     def directory(self) -> str | None:
@@ -56,22 +60,28 @@ class Shelf:
         """The request's preambles, or else those that it continues, and its history without them."""
         system, tools, history = *earlier, request.history
         if given := request.fields.get(request.family.SYSTEM):
-            system = self.version("system", bytes(given)) or system
+            system = self._version("system", bytes(given)) or system
         if given := request.fields.get("tools"):
-            tools = self.version("tools", bytes(given)) or tools
+            tools = self._version("tools", bytes(given)) or tools
         start = 0
         for message in history[:2]:
             kinds = [block.kind for block in message.blocks]
             if kinds == ["tools"]:
-                tools = self.version("tools", message.blocks[0].text.encode()) or tools
+                tools = self._version("tools", message.blocks[0].text.encode()) or tools
             elif kinds == ["system"] and system.id is None:
-                system = self.version("system", dumps(message.blocks[0].text).encode()) or system
+                system = self._version("system", dumps(message.blocks[0].text).encode()) or system
             else:
                 break
             start += 1
         return Preambles(system, tools), history[start:] if start else history
 
-    def version(self, kind: Literal["system", "tools"], raw: bytes) -> Version | None:
+    def update(self, session: Json) -> Preambles:
+        """What a socket's `session.update` sets."""
+        system = self._version("system", dumps(session.get("instructions")).encode())
+        tools = self._version("tools", dumps(session.get("tools")).encode())
+        return Preambles(system or Version(), tools or Version())
+
+    def _version(self, kind: Literal["system", "tools"], raw: bytes) -> Version | None:
         digest = xxhash.xxh3_128_intdigest(raw, kind == "tools")
         if digest not in self._recent:
             if len(self._recent) == RECENT:

@@ -6,7 +6,7 @@ raw ─► conversation ─► items ──────────────�
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from aiokafka.errors import KafkaError
@@ -30,7 +30,7 @@ RETRY_S = 2
 CUT_TEXT = 100_000  # characters, each of which can take six bytes in JSON
 CUT_MARK = "\n[cut: the table has the whole text]"
 
-log = logging.getLogger("turnlog")
+log = logging.getLogger("turnlog.worker")
 
 
 class Connection:
@@ -65,6 +65,9 @@ class Agents:
         self._archive = Connection(settings.database_url, self._forget_sessions)
         self._tables = Connection(settings.database_url)
 
+    async def close(self) -> None:
+        await self._publisher.stop()
+
     def _forget_sessions(self) -> None:
         self._pipeline = Pipeline()
 
@@ -93,7 +96,7 @@ class Agents:
         return outgoing
 
     def _fitted(
-        self, db: Database, topic: Topic, changes: Changes, some: list[rows.AnyRow]
+        self, db: Database, topic: Topic, changes: Changes, some: Sequence[rows.AnyRow]
     ) -> Iterator[Outgoing]:
         """Messages that a broker with default limits takes."""
         if not some:
@@ -142,8 +145,12 @@ def work(settings: Settings) -> None:
         agents = loop.run_until_complete(_connect(settings))
     except KafkaError as error:
         raise UserError(f"cannot use Kafka at {settings.kafka}: {error}") from error
-    handlers = {("raw",): agents.conversation, ("usage",): agents.cost, ("items", "calls"): agents.sink}
-    faust_loop.run(settings, loop, handlers)
+    handlers: dict[tuple[Topic, ...], faust_loop.Handler] = {
+        ("raw",): agents.conversation,
+        ("usage",): agents.cost,
+        ("items", "calls"): agents.sink,
+    }
+    faust_loop.run(settings, loop, handlers, agents.close)
 
 
 async def _connect(settings: Settings) -> Agents:

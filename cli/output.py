@@ -53,6 +53,10 @@ def money(amount: Decimal) -> str:
     return f"${amount:,.4f}"
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def shortened(text: str, width: int) -> str:
     words = " ".join(text[: 4 * width].split())
     return words if len(words) <= width and len(text) <= 4 * width else words[: width - 3] + "..."

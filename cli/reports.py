@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..sinks.queries import Row
-from .output import money, shortened, table
+from .output import money, plural, shortened, table
 
 COUNTS = {
     "CALLS": "calls",
@@ -47,7 +47,7 @@ def usage(rows: list[Row], group: str) -> Iterator[str]:
     if not rows:
         yield NOTHING
         return
-    total = {name: "total" if name == group else sum(row[name] for row in rows) for name in rows[0]}
+    total: Row = {name: "total" if name == group else sum(row[name] for row in rows) for name in rows[0]}
     cells = (
         (row[group], *(row[name] for name in COUNTS.values()), money(row["cost_usd"]), row["unpriced_calls"])
         for row in (*rows, total)
@@ -67,6 +67,6 @@ def context(parts: list[Row]) -> Iterator[str]:
 
 def caveats(total: Row) -> Iterator[str]:
     if unpriced := total["unpriced_calls"]:
-        yield f"The cost lacks {unpriced} unpriced call{'s' * (unpriced > 1)}; `turnlog export calls` says why."
+        yield f"The cost lacks {plural(unpriced, 'unpriced call')}; `turnlog export calls` says why."
     if notional := total["notional_usd"]:
         yield f"{money(notional)} of the cost is notional: subscription traffic at API prices."

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from ..sinks.queries import Row
-from .output import money, shortened
+from .output import money, plural, shortened
 from .reports import caveats
 
 LABELS = {
@@ -56,7 +56,7 @@ class Timeline:
             yield from self._thread(thread)
         yield from (self._call(call) for call in self._calls[None])  # their requests could not be read
         yield ""
-        yield f"Total {money(session['cost_usd'])} for {session['calls']} call{'s' * (session['calls'] != 1)}"
+        yield f"Total {money(session['cost_usd'])} for {plural(session['calls'], 'call')}"
         yield from caveats(session)
 
     def _thread(self, thread: Row) -> Iterator[str]:
@@ -103,4 +103,4 @@ class Timeline:
             call["error"] and shortened(call["error"], 60),
             self._full and (call["response_id"] or call["id"]),
         )
-        return " " * MARGIN + f"[{', '.join(filter(None, facts))}]"
+        return " " * MARGIN + f"[{', '.join(fact for fact in facts if fact)}]"

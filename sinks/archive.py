@@ -34,7 +34,8 @@ def file(db: Database, messages: list[Message]) -> Iterator[Filed]:
 
 def _file_for(db: Database, user: str, messages: list[Message]) -> list[Filed]:
     lock = """INSERT INTO archive_users VALUES (?, 0)
-        ON CONFLICT (user_id) DO UPDATE SET last_position = archive_users.last_position RETURNING last_position"""
+        ON CONFLICT (user_id) DO UPDATE SET last_position = archive_users.last_position
+        RETURNING last_position"""
     position = db.rows(lock, [user])[0]["last_position"]
     known = _known(db, user, [message.head for message in messages])
     ordinals = {name: last_ordinal(db, user, name) for name in {message.head.session for message in messages}}

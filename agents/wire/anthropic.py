@@ -9,8 +9,10 @@ from ..ids import content_key, unique
 from . import injected
 from .model import Block, Drift, Json, Response, attachment, count, flatten, objects, parts, string
 
-NAME, HISTORY, SYSTEM = "anthropic", "messages", "system"
-FIELDS = frozenset(
+NAME: str = "anthropic"
+HISTORY: str = "messages"
+SYSTEM: str = "system"
+FIELDS: frozenset[str] = frozenset(
     """model system tools tool_choice metadata max_tokens thinking context_management safeguards output_config
     output_format stream temperature top_k top_p stop_sequences service_tier speed inference_geo container
     mcp_servers cache_control""".split()

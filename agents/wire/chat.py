@@ -9,11 +9,13 @@ from . import injected
 from .model import Block, Drift, Json, Response, attachment, count, flatten, objects, parts, string
 from .openai_usage import read_usage
 
-NAME, HISTORY, SYSTEM = "chat", "messages", "system"
-FIELDS = frozenset(
-    """model stream stream_options tools tool_choice parallel_tool_calls functions function_call metadata user n
-    max_tokens max_completion_tokens temperature top_p stop seed logprobs top_logprobs logit_bias store
-    frequency_penalty presence_penalty response_format reasoning reasoning_effort verbosity service_tier
+NAME: str = "chat"
+HISTORY: str = "messages"
+SYSTEM: str = "system"
+FIELDS: frozenset[str] = frozenset(
+    """model stream stream_options tools tool_choice parallel_tool_calls functions function_call metadata
+    user n max_tokens max_completion_tokens temperature top_p stop seed logprobs top_logprobs logit_bias
+    store frequency_penalty presence_penalty response_format reasoning reasoning_effort verbosity service_tier
     modalities audio prediction prompt_cache_key prompt_cache_retention safety_identifier
     web_search_options search_parameters""".split()
 )
@@ -47,7 +49,7 @@ def _written(message: Json) -> list[Block]:
     thought = string(message.get("reasoning_content") or message.get("reasoning"))
     said = flatten(message.get("content"))[0] or string(message.get("refusal"))
     blocks = [
-        Block(kind, text) for kind, text in (("reasoning", thought), ("assistant", said)) if text.strip()
+        block for block in (Block("reasoning", thought), Block("assistant", said)) if block.text.strip()
     ]
     legacy = [{"function": message["function_call"]}] if message.get("function_call") else []
     for call in objects(message.get("tool_calls")) + legacy:

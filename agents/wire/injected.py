@@ -54,7 +54,8 @@ CLAUDE_CODE = (
 # Typed while a tool ran. It arrives as a block of its own, or at the end of the tool's result.
 QUEUED = re.compile(
     r"(?:<system-reminder>\n)?"
-    r"The user sent (?:a new message while you were working|(?P<echoed>the following message)):\n(?P<text>.*)\n\n"
+    r"The user sent (?:a new message while you were working|(?P<echoed>the following message)):\n"
+    r"(?P<text>.*)\n\n"
     r"(?:This is how Claude Code surfaces|IMPORTANT: After completing|Please address this message)[^\n]*"
     r"(?:\n</system-reminder>)?\Z",
     re.DOTALL,

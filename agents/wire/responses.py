@@ -10,12 +10,15 @@ from . import injected
 from .model import Block, Drift, Json, Response, attachment, flatten, objects, parts, string
 from .openai_usage import read_usage
 
-NAME, HISTORY, SYSTEM = "responses", "input", "instructions"
-FIELDS = frozenset(
-    """type model stream previous_response_id instructions tools tool_choice parallel_tool_calls reasoning store
-    stream_options include prompt_cache_key prompt_cache_retention text generate client_metadata metadata user
-    max_output_tokens max_tool_calls temperature top_p top_logprobs truncation service_tier background prompt
-    conversation safety_identifier context_management session response response_id mode event_id""".split()
+NAME: str = "responses"
+HISTORY: str = "input"
+SYSTEM: str = "instructions"
+FIELDS: frozenset[str] = frozenset(
+    """type model stream previous_response_id instructions tools tool_choice parallel_tool_calls
+    reasoning store stream_options include prompt_cache_key prompt_cache_retention text generate
+    client_metadata metadata user max_output_tokens max_tool_calls temperature top_p top_logprobs
+    truncation service_tier background prompt conversation safety_identifier context_management
+    session response response_id mode event_id""".split()
 )
 
 # Calls that the client runs: the field with their input, and the name of those that have none.

@@ -1,0 +1,98 @@
+"""A session's own row: its title, where it works, and when."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..topics.records import Exchange
+from ..topics.rows import AnyRow, Call, Session, Title, Workplace
+from .identity import Identity, client_of
+from .ids import row_id
+from .repositories import repository_name, workplace_of
+from .wire.model import Block
+
+PARSER_VERSION = 1  # raise it with any change to the rows that old records give
+
+TITLE_LENGTH = 80
+# Clients inject text under new tags all the time. Unless it is labelled as typed, it makes no title.
+OPENING_TAG = re.compile(r"<[A-Za-z][\w:-]*(?: [^<>\n]*)?>[ \t\r]*(?:\n|\Z)")
+QUOTED_PROMPT = "User prompt:\n"  # in the request of Codex's title thread, which is a session apart
+
+
+class Overview:
+    def __init__(self, user: str, session: str, emit: Callable[[AnyRow], None]) -> None:
+        self._user, self._id, self._emit = user, session, emit
+        self._row: Session | None = None
+        self._facts: dict[str, Any] = {}  # a title can come before the row
+        self._directory: str | None = None
+        self._repository: str | None = None
+
+    def learn(self, who: Identity) -> None:
+        """Where the client says that it works. A subagent may have a folder of its own."""
+        if who.is_subagent and self._directory:
+            return
+        path, remote = who.workspace
+        self._directory = who.directory or self._directory or path
+        self._repository = repository_name(remote) if remote else self._repository
+
+    def locate(self, call: Call, exchange: Exchange) -> None:
+        """The client's word beats the launch's, whose git facts hold only around its own folder."""
+        launch = workplace_of(exchange.provenance)
+        call.host, call.labels = launch.host, launch.labels
+        call.client, call.client_version = client_of(exchange.request_headers.get("user-agent"))
+        call.directory = directory = self._directory or exchange.provenance.directory
+        folders = filter(None, (exchange.provenance.git_root, launch.directory))
+        if any(_nested(directory, each) for each in folders) and self._repository in (
+            None,
+            launch.repository,
+        ):
+            call.repository, call.branch = launch.repository, launch.branch
+        else:
+            call.repository, call.branch = self._repository, None
+
+    def name(self, title: str, exchange: Exchange, asked: str) -> None:
+        """A title that the client generated, in answer to `asked`."""
+        self._facts["title"] = title = _shortened(title)
+        if QUOTED_PROMPT in asked:
+            title_id = self._title_id(exchange, asked.partition(QUOTED_PROMPT)[2])
+            self._emit(Title(user_id=self._user, id=title_id, session_id=self._id, text=title))
+        if self._row:
+            self._row = self._row.model_copy(update=self._facts)
+            self._emit(self._row)
+
+    def forked_from(self, session: str) -> None:
+        self._facts["forked_from"] = session
+
+    def prompted(self, prompts: Iterable[Block], exchange: Exchange) -> None:
+        if first := next(
+            (each for each in prompts if each.labelled or not OPENING_TAG.match(each.text)), None
+        ):
+            self._facts.setdefault("title", _shortened(first.text))
+            self._facts.setdefault("title_id", self._title_id(exchange, first.text))
+
+    def update(self, call: Call, exchange: Exchange) -> None:
+        earlier = self._row
+        self._row = Session(
+            user_id=self._user,
+            id=self._id,
+            launch_id=earlier.launch_id if earlier else exchange.provenance.launch_id,
+            started_at=min(call.started_at, earlier.started_at) if earlier else call.started_at,
+            last_at=max(exchange.ended_at, earlier.last_at) if earlier else exchange.ended_at,
+            parser_version=PARSER_VERSION,
+            **self._facts,
+            **{name: getattr(call, name) for name in Workplace.model_fields},
+        )
+        self._emit(self._row)
+
+    def _title_id(self, exchange: Exchange, prompt: str) -> str:
+        return row_id(self._user, exchange.provenance.launch_id, _shortened(prompt))
+
+
+def _shortened(text: str) -> str:
+    return " ".join(text.split(maxsplit=TITLE_LENGTH)[:TITLE_LENGTH])[:TITLE_LENGTH]
+
+
+def _nested(path: str, folder: str) -> bool:
+    """Whether one is the other, or inside it."""
+    one, other = (each.replace("\\", "/").rstrip("/") + "/" for each in (path, folder))
+    return one.startswith(other) or other.startswith(one)
