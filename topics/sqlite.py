@@ -12,10 +12,11 @@ def connect(path: Path) -> sqlite3.Connection:
         path, timeout=LOCK_WAIT_S, isolation_level=None, detect_types=sqlite3.PARSE_DECLTYPES
     )
     deadline = time.monotonic() + LOCK_WAIT_S
-    while connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+    while True:
         try:
-            connection.execute("PRAGMA auto_vacuum = FULL")
-            connection.execute("PRAGMA journal_mode = WAL").fetchall()
+            if connection.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+                connection.execute("PRAGMA auto_vacuum = FULL")
+                connection.execute("PRAGMA journal_mode = WAL").fetchall()
             break
         except sqlite3.OperationalError as error:
             # Two processes that both switch a new file to WAL are refused at once, timeout or not.
