@@ -9,6 +9,7 @@ from ..topics.jsontext import as_object, dig
 from ..topics.records import Exchange
 from .conversation import Attempt
 from .preambles import Preambles
+from .tools import time_results
 from .wire.model import Block
 from .wire.request import Request
 
@@ -42,11 +43,11 @@ SUBAGENT_SIGNS: tuple[Source, ...] = (
     *PARENT,
 )
 SUBAGENT_TYPES = {"explorer", "worker"}
+SYNONYMS = {"collab_spawn": "thread_spawn"}  # of agent types: the header's name, and the turn metadata's
 TURN: tuple[Source, ...] = (("header", "x-claude-code-prompt-id"), ("turn", "turn_id"))
 DIRECTORY: tuple[Source, ...] = (("body", "cwd"), ("turn", "cwd"))
 DIRECTORY_IN_TEXT = re.compile(
-    r"<environment_context>\s*<cwd>([^<\n]+)</cwd>"
-    r"|\n(?: - Primary w|W)orking directory: (.+)|(?:\A|\n)CWD: *(.+)"
+    r"\A<environment_context>(?s:.*?)<cwd>([^<\n]+)</cwd>|\n - Primary working directory: (.+)"
 )
 WORKSPACES: tuple[Source, ...] = (("turn", "workspaces"), ("body", "workspaces"))
 
@@ -80,20 +81,19 @@ class Identity:
             "body": as_object(request.get("metadata")),
         }
         self.client, self.client_version = client_of(headers.get("user-agent"))
-        self.thread, self.parent, self.agent_type = (
-            self._text(THREAD),
-            self._text(PARENT),
-            self._text(AGENT_TYPE),
-        )
+        self.thread, self.parent, agent_type = map(self._text, (THREAD, PARENT, AGENT_TYPE))
+        self.agent_type = agent_type and SYNONYMS.get(agent_type, agent_type)
         self.agent_name = self._text([("turn", "agent_name")])
         self.is_subagent = bool(self._first(SUBAGENT_SIGNS)) or self.agent_type in SUBAGENT_TYPES
+        if hint := headers.get("x-claude-code-prev-tool-durations"):
+            time_results(request.history, hint)
 
-    def _first(self, sources: Iterable[Source]) -> Any:
+    def _first(self, sources: Iterable[Source], kind: type = object) -> Any:
         values = (self._places[place].get(name) for place, name in sources)
-        return next((value for value in values if value and value != "false"), None)
+        return next((each for each in values if each and each != "false" and isinstance(each, kind)), None)
 
     def _text(self, sources: Iterable[Source]) -> str | None:
-        return value if isinstance(value := self._first(sources), str) else None
+        return self._first(sources, str)
 
     def says(self, place: str, name: str, value: str) -> bool:
         return self._places[place].get(name) == value
@@ -114,16 +114,17 @@ class Identity:
     @property
     def attempt(self) -> Attempt:
         is_retry = self.exchange.request_headers.get("x-stainless-retry-count", "0") != "0"
-        return Attempt(self._text(TURN), is_retry or self.purpose != "turn", self.agent_name)
+        return Attempt(self._text(TURN), is_retry, self.agent_name, compacts=self.purpose == "compaction")
 
     @property
     def directory(self) -> str | None:
+        """The one that this request names in a field, or in a new note."""
         if named := self._text(DIRECTORY):
             return named
         fresh = self.request.history[self.request.reused :]
         notes = (block.text for message in fresh for block in message.blocks if block.kind == "context")
         found = next(filter(None, map(DIRECTORY_IN_TEXT.search, reversed(list(notes)))), None)
-        return found[found.lastindex or 0].strip() if found else self.preambles.directory
+        return found[found.lastindex or 0].strip() if found else None
 
     @property
     def workspace(self) -> tuple[str | None, str | None]:

@@ -145,7 +145,8 @@ class Threads:
                 self._link(self._links.call(thread_id, event.id, block))
             elif kind == "tool_result" and (opened := strand.open_calls.pop(block.call_id, None)):
                 item.name, item.tool = opened.name, opened.tool
-                item.duration_ms = milliseconds(opened.at, at) if opened.at != at else None
+                waited = milliseconds(opened.at, at) if opened.at != at else None
+                item.duration_ms = waited if block.duration_ms is None else block.duration_ms
                 self._link(self._links.result(thread_id, block))
             elif kind == "assistant":
                 strand.kept = kept_anchor(block), event.id

@@ -1,9 +1,13 @@
 """The names that tools share across clients, and what a call's input says."""
 
 import re
+from collections import defaultdict
+from itertools import takewhile
+from urllib.parse import unquote
 
 from ..topics.jsontext import as_object
 from .wire.model import Block, string
+from .wire.request import Message
 
 # Claude Code's names are the common ones. A tool that is not listed keeps its own.
 COMMON_NAMES = {
@@ -23,6 +27,7 @@ COMMON_NAMES = {
 _COMMON = {name: common for common, names in COMMON_NAMES.items() for name in names}
 # In Codex's code mode, every tool is called from a script.
 SCRIPT_TOOL, SCRIPTED_CALL = "exec", re.compile(r"\btools\.(\w+)\s*\(")
+DURATION = re.compile(r"([^;=\s]+)=([0-9]{1,12})(?=\s*;|\s*\Z)")
 
 
 def common_name(call: Block) -> str | None:
@@ -46,6 +51,21 @@ def task_of(call: Block) -> str | None:
 
 def agent_type_of(call: Block) -> str | None:
     return _argument(call, "subagent_type", "agent_type")
+
+
+def time_results(history: list[Message], hint: str) -> None:
+    """Gives the last tool results the times in Claude Code's hint, such as `Bash=742;Read=9`."""
+    times: dict[str | None, list[int]] = defaultdict(list)
+    for name, milliseconds in DURATION.findall(hint):
+        times[unquote(name)].append(int(milliseconds))
+    after = len(list(takewhile(lambda message: message.role != "assistant", reversed(history))))
+    blocks = [block for message in history[-after - 1 :] for block in message.blocks]
+    names = {block.call_id: block.name for block in blocks if block.kind == "tool_call"}
+    for name, measured in times.items():
+        results = [each for each in blocks if each.kind == "tool_result" and names.get(each.call_id) == name]
+        if len(results) == len(measured):  # a call that never ran has no entry, and shifts the others
+            for result, milliseconds in zip(results, measured, strict=True):
+                result.duration_ms = milliseconds
 
 
 def _argument(call: Block, *names: str) -> str | None:

@@ -27,6 +27,7 @@ class Block:
     call_id: str | None = None
     name: str | None = None  # of a tool, of a task's recipient, or of an aside's purpose
     is_error: bool | None = None
+    duration_ms: int | None = None  # of a tool, as the client measured it
     skill: str | None = None
     clue: str | None = None  # the part of a task that the call which gave it also holds
     labelled: bool = False  # the client itself said that this is a prompt
@@ -80,6 +81,11 @@ def count(value: Any) -> int:
 
 def string(value: Any) -> str:
     return value if isinstance(value, str) else ""
+
+
+def sealed_size(sealed: str) -> int:
+    """The model reads encrypted content too. It is in base64."""
+    return len(sealed) * 3 // 4
 
 
 def objects(value: Any) -> list[Json]:

@@ -7,7 +7,7 @@ from ...topics.jsontext import as_object, dig, dumps
 from ...topics.rows import CallStatus
 from ..ids import content_key, unique
 from . import injected
-from .model import Block, Drift, Json, Response, attachment, flatten, objects, parts, string
+from .model import Block, Drift, Json, Response, attachment, flatten, objects, parts, sealed_size, string
 from .openai_usage import read_usage
 
 NAME: str = "responses"
@@ -39,7 +39,7 @@ SERVER_TOOLS = {
 OPAQUE = {"id", "type", "result", "internal_chat_message_metadata_passthrough"}
 ENDINGS: dict[str, CallStatus] = {
     "response.completed": "completed",
-    "response.done": "completed",
+    "response.cancelled": "interrupted",
     "response.incomplete": "incomplete",
     "response.failed": "failed",
 }
@@ -51,10 +51,10 @@ PROGRESS = re.compile(
 # A tool's output has no error flag. Failure shows in the lines before the command's own output.
 FAILURE = re.compile(
     r"^(?:(?:Process exited with code|Exit code:) -?[1-9]|Script (?:failed|terminated)|aborted"
-    r"|apply_patch verification failed|unsupported call:|failed to parse function arguments)"
-    r'|"exit_code": ?-?[1-9]',
+    r"|apply_patch verification failed|unsupported call:|failed to parse function arguments)",
     re.MULTILINE,
 )
+WALL_TIME = re.compile(r"^Wall time:? (\d{1,9}(?:\.\d+)?) seconds", re.MULTILINE)
 
 
 def read_message(message: Json, drift: Drift) -> list[Block]:
@@ -76,9 +76,9 @@ def read_message(message: Json, drift: Drift) -> list[Block]:
     sealed = string(message.get("encrypted_content"))
     if kind == "reasoning":
         text = flatten(objects(message.get("summary")) + objects(message.get("content")))[0]
-        return [Block("reasoning", text, content_key(sealed or item_id or text))]
+        return [Block("reasoning", text, content_key(sealed or item_id or text), size=sealed_size(sealed))]
     if kind in ("compaction", "compaction_summary"):
-        return [Block("summary", "", content_key(sealed))]
+        return [Block("summary", "", content_key(sealed), size=sealed_size(sealed))]
     if kind == "compaction_trigger":
         return [Block("aside", "", name="compaction")]
     if kind == "additional_tools":
@@ -128,8 +128,17 @@ def _result(output: object, call_id: str) -> Block:
         "text" in each or "image_url" in each for each in objects(output)
     )
     text, size = flatten(output) if is_content else (dumps(output), 0)
-    failed = bool(FAILURE.search(text[:400].partition("Output:")[0]))
-    return Block("tool_result", text, call_id=call_id, is_error=failed, size=size)
+    heading = text[:400].partition("Output:")[0]
+    # Older builds wrap a command's output in JSON, and the shell tool lists an outcome for each command.
+    wrapper = as_object(text) if '"exit_code"' in text else {}
+    reports = [wrapper, as_object(wrapper.get("metadata"))]
+    reports += [as_object(each.get("outcome")) for each in objects(output)]
+    failed = bool(FAILURE.search(heading)) or any(report.get("exit_code") for report in reports)
+    result = Block("tool_result", text, call_id=call_id, is_error=failed, size=size)
+    seconds = float(found[1]) if (found := WALL_TIME.search(heading)) else reports[1].get("duration_seconds")
+    if isinstance(seconds, int | float) and 0 <= seconds < 1e9:
+        result.duration_ms = round(seconds * 1000)
+    return result
 
 
 def _agent_message(message: Json, item_id: str | None) -> Block:
@@ -155,9 +164,9 @@ def read_response(events: Iterable[Json], drift: Drift) -> Response:
             items.append(as_object(event.get("item")))
             if items[-1].get("type") == "message":
                 unfinished.pop(string(items[-1].get("id")), unfinished.pop("", None))
-        elif kind in ENDINGS or (not kind and "output" in event):
-            whole |= as_object(event.get("response", event))
-            response.status = ENDINGS.get(kind) or ENDINGS.get(f"response.{whole.get('status')}", "completed")
+        elif kind in ENDINGS or kind == "response.done" or (not kind and "output" in event):
+            whole |= (last := as_object(event.get("response", event)))
+            response.status = ENDINGS.get(kind) or ENDINGS.get(f"response.{last.get('status')}", "completed")
         elif kind == "codex.rate_limits":
             response.rate_limits = {name: value for name, value in event.items() if name != "type"}
         elif kind == "error" or "error" in event or "detail" in event:
@@ -168,13 +177,14 @@ def read_response(events: Iterable[Json], drift: Drift) -> Response:
             drift(f"event {kind}")
     if not items and (items := objects(whole.get("output"))):
         unfinished.clear()
-    if whole.get("error"):
-        response.fail(whole["error"])
+    details = as_object(whole.get("incomplete_details") or whole.get("status_details"))
+    if error := whole.get("error") or details.get("error"):
+        response.fail(error)
     # A compaction's output repeats the prompts that it kept.
     written = (item for item in items if item.get("role", "assistant") == "assistant")
     response.blocks = [block for item in written for block in read_message(item, drift)]
     response.blocks += [Block("partial", text) for texts in unfinished.values() if (text := "".join(texts))]
-    response.stop_reason = string(dig(whole, "incomplete_details", "reason")) or (
+    response.stop_reason = string(details.get("reason")) or (
         "completed" if response.status == "completed" else None
     )
     if response.stop_reason == "interrupted":
