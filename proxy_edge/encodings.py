@@ -9,10 +9,16 @@ import zstandard
 from .observed import MAX_BODY_BYTES
 
 _LIMIT = MAX_BODY_BYTES + 1
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def _zlib(data: bytes) -> bytes:
-    return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, _LIMIT)
+    plain = bytearray()
+    while True:  # a gzip body may be several members in a row
+        member = zlib.decompressobj(zlib.MAX_WBITS | 32)
+        plain += member.decompress(data, _LIMIT - len(plain))
+        if len(plain) >= _LIMIT or not (data := member.unused_data).startswith(_GZIP_MAGIC):
+            return bytes(plain)
 
 
 def _brotli(data: bytes) -> bytes:

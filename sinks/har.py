@@ -1,5 +1,6 @@
 """The archived exchanges as HAR 1.2, written piece by piece."""
 
+import base64
 import contextlib
 import json
 from collections.abc import Iterator
@@ -49,6 +50,14 @@ def _request(bases: Bases, head: codec.Head, exchange: Exchange, patch: bytes) -
     return body, f"body omitted: {exchange.omitted}" if exchange.omitted else ""
 
 
+def _content(headers: dict[str, str], body: bytes, encoding_field: str) -> dict[str, Any]:
+    content = {"mimeType": headers.get("content-type", "")}
+    try:
+        return content | {"text": body.decode()}
+    except UnicodeDecodeError:
+        return content | {"text": base64.b64encode(body).decode(), encoding_field: "base64"}
+
+
 def _entry(
     head: codec.Head, exchange: Exchange, request: bytes, comment: str, response: bytes
 ) -> dict[str, Any]:
@@ -62,12 +71,10 @@ def _entry(
             "bodySize": -1,
         }
 
-    def content(headers: dict[str, str], body: bytes) -> dict[str, Any]:
-        return {"mimeType": headers.get("content-type", ""), "text": body.decode(errors="replace")}
-
     def since_start(moment: datetime) -> float:
         return max(0, (moment - exchange.started_at).total_seconds() * 1000)
 
+    response = response.replace(FRAME_SEPARATOR, b"\n") if exchange.socket else response
     asked, answered = exchange.request_headers, exchange.response_headers
     took, wait = since_start(exchange.ended_at), since_start(exchange.first_token_at or exchange.ended_at)
     query = [{"name": name, "value": value} for name, value in parse_qsl(urlsplit(exchange.url).query)]
@@ -79,14 +86,14 @@ def _entry(
             "method": exchange.method,
             "url": exchange.url,
             "queryString": query,
-            "postData": content(asked, request),
+            "postData": _content(asked, request, "_encoding"),  # HAR 1.2 has `encoding` for responses only
         },
         "response": side(answered)
         | {
             "status": exchange.status,
             "statusText": responses.get(exchange.status, ""),
             "redirectURL": "",
-            "content": {"size": len(response)} | content(answered, response.replace(FRAME_SEPARATOR, b"\n")),
+            "content": {"size": len(response)} | _content(answered, response, "encoding"),
         },
         "cache": {},
         "timings": {"send": 0, "wait": wait, "receive": max(0, took - wait)},

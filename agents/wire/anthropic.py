@@ -7,7 +7,19 @@ from ...topics.jsontext import as_object, dig, dumps
 from ...topics.rows import Step, Tokens
 from ..ids import content_key, unique
 from . import injected
-from .model import Block, Drift, Json, Response, attachment, count, flatten, objects, parts, string
+from .model import (
+    Block,
+    Drift,
+    Json,
+    Response,
+    attachment,
+    count,
+    flatten,
+    objects,
+    parts,
+    sealed_size,
+    string,
+)
 
 NAME: str = "anthropic"
 HISTORY: str = "messages"
@@ -73,10 +85,9 @@ def _written(part: Json, drift: Drift) -> Block | None:
     if kind == "text":
         return Block("assistant", text) if (text := string(part.get("text"))).strip() else None
     if kind in ("thinking", "redacted_thinking"):
-        text = string(part.get("thinking"))
-        return Block(
-            "reasoning", text, content_key(string(part.get("signature") or part.get("data")) or text)
-        )
+        text, sealed = string(part.get("thinking")), string(part.get("data"))
+        key = content_key(string(part.get("signature")) or sealed or text)
+        return Block("reasoning", text, key, size=sealed_size(sealed))
     if kind == "compaction":
         return Block("summary", string(part.get("content")))
     arguments = dumps(part.get("input", {}))
@@ -102,12 +113,12 @@ def read_response(events: Iterable[Json], drift: Drift) -> Response:
     finished: list[Json] = []
     open_parts: dict[Any, tuple[Json, dict[str, list[str]]]] = {}
     for event in events:
-        kind, index = event.get("type"), count(event.get("index"))
+        kind, index = string(event.get("type")), count(event.get("index"))
         if kind == "content_block_delta":
             delta = as_object(event.get("delta"))
             if (fields := DELTAS.get(string(delta.get("type")))) and index in open_parts:
                 open_parts[index][1].setdefault(fields[1], []).append(string(delta.get(fields[0])))
-            elif delta.get("type") not in IGNORED:
+            elif string(delta.get("type")) not in IGNORED:
                 drift(f"delta {delta.get('type')}")
         elif kind == "content_block_start":
             open_parts[index] = as_object(event.get("content_block")), {}
@@ -139,7 +150,7 @@ def read_response(events: Iterable[Json], drift: Drift) -> Response:
 
 def _assembled(part: Json, pieces: dict[str, list[str]]) -> Json:
     part = part | {name: string(part.get(name)) + "".join(texts) for name, texts in pieces.items()}
-    if arguments := part.pop("partial_json", "").strip():
+    if arguments := string(part.pop("partial_json", "")).strip():
         part["input"] = as_object(arguments) or ({} if arguments == "{}" else arguments)
     return part
 

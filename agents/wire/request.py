@@ -42,6 +42,8 @@ def read_request(family: Family, body: bytes, base: Request | None, shared: int,
     # A zero stands in for the known messages, so that no parser passes over them again.
     text = b"0".join((body[: request.start], body[request.ends[-1] :])) if request.reused else body
     shift = len(body) - len(text)
+    if b"\\u0000" in text:  # also in the name of a field, which drift would store
+        text = mend(text)
     try:
         request.fields = _FIELDS.decode(text)
     except ValueError:
