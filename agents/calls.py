@@ -32,6 +32,7 @@ def describe(head: Head, exchange: Exchange, family: Family, response: Response)
     limits = {
         name: value for name, value in exchange.response_headers.items() if RATE_LIMIT_HEADER.match(name)
     }
+    first_token_at = exchange.first_token_at if response.blocks else None  # an error is no token
     return Call(
         user_id=head.user,
         id=row_id(head.user, "call", unique(response.id) or head.record_id),
@@ -47,7 +48,7 @@ def describe(head: Head, exchange: Exchange, family: Family, response: Response)
         error=response.error,
         started_at=exchange.started_at,
         duration_ms=milliseconds(exchange.started_at, exchange.ended_at),
-        first_token_ms=exchange.first_token_at and milliseconds(exchange.started_at, exchange.first_token_at),
+        first_token_ms=first_token_at and milliseconds(exchange.started_at, first_token_at),
         usage=response.usage,
         steps=response.steps,
         service_tier=response.service_tier,

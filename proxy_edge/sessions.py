@@ -12,6 +12,8 @@ from ..topics.jsontext import dig, loads
 SESSION_HEADERS = ("x-claude-code-session-id", "session-id", "session_id", "x-openai-session-id")
 SESSION_FIELDS = (
     ("client_metadata", "session_id"),
+    ("client_metadata", "x-codex-turn-metadata", "session_id"),
+    ("headers", "x-codex-turn-metadata", "session_id"),
     ("metadata", "session_id"),
     ("metadata", "user_id", "session_id"),
     ("metadata", "thread_id"),
@@ -29,7 +31,7 @@ _METADATA = msgspec.json.Decoder(_Metadata)
 
 
 def session_of(headers: dict[str, str], body: bytes) -> str | None:
-    name = next(filter(None, map(headers.get, SESSION_HEADERS)), None) or _named_in(body)
+    name = next(filter(None, map(headers.get, SESSION_HEADERS)), None) or _named_in(headers, body)
     if name and not re.fullmatch(r"[\w.:-]{1,128}", name, re.ASCII):
         return xxhash.xxh3_128_hexdigest(name.encode(errors="replace"))
     return name
@@ -39,11 +41,12 @@ def thread_hint(headers: dict[str, str]) -> str | None:
     return next(filter(None, map(headers.get, THREAD_HEADERS)), None)
 
 
-def _named_in(body: bytes) -> str | None:
+def _named_in(headers: dict[str, str], body: bytes) -> str | None:
     try:
         fields = msgspec.structs.asdict(loads(body, _METADATA))
     except (ValueError, RecursionError):
-        return None
+        fields = {}
+    fields["headers"] = headers
     for path in SESSION_FIELDS:
         if (name := dig(fields, *path)) and isinstance(name, str):
             return name
