@@ -31,7 +31,7 @@ def sessions(rows: list[Row]) -> Iterator[str]:
             row["client"],
             row["repository"] or row["directory"],
             row["calls"],
-            money(row["cost_usd"]),
+            _cost(row),
             row["unpriced_calls"],
             shortened(row["title"] or "", 50),
         )
@@ -40,7 +40,7 @@ def sessions(rows: list[Row]) -> Iterator[str]:
     header = ("SESSION", "LAST (UTC)", "USER", "CLIENT", "PLACE", "CALLS", "COST", "UNPRICED", "TITLE")
     yield from table(header, cells, range(5, 8))
     if any(row["notional_usd"] for row in rows):
-        yield "Costs include subscription traffic, at notional API prices."
+        yield "~ includes notional cost: subscription traffic at API prices."
 
 
 def usage(rows: list[Row], group: str) -> Iterator[str]:
@@ -49,7 +49,7 @@ def usage(rows: list[Row], group: str) -> Iterator[str]:
         return
     total: Row = {name: "total" if name == group else sum(row[name] for row in rows) for name in rows[0]}
     cells = (
-        (row[group], *(row[name] for name in COUNTS.values()), money(row["cost_usd"]), row["unpriced_calls"])
+        (row[group], *(row[name] for name in COUNTS.values()), _cost(row), row["unpriced_calls"])
         for row in (*rows, total)
     )
     yield from table(
@@ -63,6 +63,10 @@ def context(parts: list[Row]) -> Iterator[str]:
     return table(
         ("TOKENS", "PART", "TEXT"), [*cells, (sum(part["tokens"] for part in parts), "total", "")], range(1)
     )
+
+
+def _cost(total: Row) -> str:
+    return "~" * bool(total["notional_usd"]) + money(total["cost_usd"])
 
 
 def caveats(total: Row) -> Iterator[str]:

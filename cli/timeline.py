@@ -52,6 +52,8 @@ class Timeline:
         yield "  ".join(
             filter(None, (f"{session['started_at']:%Y-%m-%d %H:%M} UTC", session["user_id"], client, place))
         )
+        if session["title"]:
+            yield f"Title: {session['title']}"
         for thread in sorted(self._started[None], key=lambda thread: thread["kind"]):
             yield from self._thread(thread)
         yield from (self._call(call) for call in self._calls[None])  # their requests could not be read
@@ -96,6 +98,7 @@ class Timeline:
         read = call["input_tokens"] + cached + call["cache_write_5m_tokens"] + call["cache_write_1h_tokens"]
         facts = (
             f"unpriced: {call['price_note']}" if call["cost_usd"] is None else money(call["cost_usd"]),
+            call["subscription"] and "notional",
             call["model"],
             call["usage"] and f"{read:,} in ({cached:,} cached), {call['output_tokens']:,} out",
             call["purpose"] == "compaction" and "compaction",

@@ -82,7 +82,7 @@ def find_session(db: Database, name: str, user: str | None) -> Row:
     if not rows:
         raise UserError("no sessions yet" if name == "latest" else f"no session id begins with {name!r}")
     if len(rows) > 1:
-        choices = ", ".join(f"{row['id']} ({row['user_id']})" for row in rows)
+        choices = ", ".join(f"{row['id']!r} of {row['user_id']!r}" for row in rows)
         raise UserError(f"{name!r} fits several sessions; give more of the id, or --user: {choices}")
     return _with_totals(db, rows[0])
 
@@ -99,8 +99,10 @@ def context(db: Database, response_id: str, user: str | None) -> list[Row]:
     """What one call read, each part with its share of the input that the provider reported."""
     where, values = Filter(user).sql()
     calls = db.rows(f"SELECT * FROM calls WHERE {where} AND ? IN (response_id, id)", [*values, response_id])
-    if len(calls) != 1:
-        raise UserError(f"{len(calls)} calls have the id {response_id!r}" + "; add --user" * bool(calls))
+    if not calls:
+        raise UserError(f"no call has the id {response_id!r}; `turnlog show --full` prints the ids")
+    if len(calls) > 1:
+        raise UserError(f"{len(calls)} calls have the id {response_id!r}; add --user, or give the row's id")
     call = calls[0]
     if call["message_tokens"] is None:
         raise UserError("that call has no breakdown: its usage or its request was not recorded")
