@@ -20,6 +20,7 @@ rewrite and drop notes. These rules explain all that clients do (docs/conversati
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from ..topics.rows import Anchor
@@ -36,8 +37,9 @@ class Attempt(NamedTuple):
     """What the client says of a request, beside its history."""
 
     turn_id: str | None = None
-    repeats: bool = False  # it is a retry, or only quotes the history
+    repeats: bool = False  # it is a retry, or comes late
     agent_name: str | None = None
+    compacts: bool = False
 
 
 class Event(NamedTuple):
@@ -86,8 +88,12 @@ class Conversation:
         if summaries and self.root.children:
             at, place = summaries[-1] + 1, self._summarize(blocks, summaries[-1])
         at, place = self._follow(blocks, at, place, attempt, {} if start else ends)
-        self.tip = self._extend(blocks[at:], place)
-        return self.tip
+        place = self._extend(blocks[at:], place)
+        # A compaction's request may leave out the newest answer, which the summary still follows.
+        output = takewhile(lambda node: node.kind in ("assistant", "tool_call"), self.tip.node.upwards())
+        if not (attempt.compacts and any(node.above is place.node for node in output)):
+            self.tip = place
+        return place
 
     def write(self, blocks: list[Block], attempt: Attempt, status: str) -> None:
         """Rule 1. Takes in the response to the history that was read last."""
@@ -108,9 +114,11 @@ class Conversation:
         self.tip = place
 
     def _resume(self, history: Sequence[Message]) -> tuple[int, Place]:
-        for count, mark, place in reversed(self._trail):
+        while self._trail:
+            count, mark, place = self._trail[-1]
             if count <= len(history) and history[count - 1].mark == mark:
                 return count, place
+            self._trail.pop()  # it is on a branch that was left, and the same bytes could be typed again
         return 0, Place(self.root, self.root.ref)
 
     def _follow(
@@ -175,7 +183,7 @@ class Conversation:
             return place.past(summary, node)
         after = [block for block in blocks[index + 1 :] if block.kind in LANDMARKS]
         kept = self._repeated_end(after)
-        if kept and kept[-1] is not place.node:
+        if kept and kept[-1].ref.position > place.node.ref.position:
             place = Place(kept[-1], kept[-1].ref)
         for block in blocks[:index]:
             if block.kind == "prompt" and block.id and block.key not in self._said:
@@ -188,27 +196,28 @@ class Conversation:
 
     def _repeated_end(self, landmarks: list[Block]) -> list[Node]:
         """The nodes that the start of `landmarks` repeats, if they reach the end of the thread."""
-        start: Node | None = self.tip.node
-        for _ in range(len(landmarks) + 1):
-            if start is None:
-                break
+        end, summaries = self.tip.node, 0
+        while end.kind == "summary" and end.above:  # one compaction can follow another
+            end, summaries = end.above, summaries + 1
+        for start in islice(self.tip.node.upwards(), len(landmarks) + summaries + 1):
             run: list[Node] = []
             for block in landmarks:
                 if not (node := (run[-1] if run else start).find(block)):
                     break
                 run.append(node)
-            while run and run[-1].kind not in OUTPUT and run[-1].answered:  # rule 3
-                run.pop()
-            if run and run[-1].ref.position >= self.tip.node.ref.position:
+            if run and run[-1].kind not in OUTPUT:  # rule 3
+                is_last = len(run) == len(landmarks)
+                run = run[:-1] if run[-1].answered or (run[-1].withdrawn and is_last) else run
+            if run and run[-1].ref.position >= end.ref.position:
                 return run
-            start = start.above
         return []
 
     def _inherit(self, blocks: list[Block], place: Place, attempt: Attempt, find: Find) -> tuple[int, Place]:
         """Rule 6. Returns where the thread's own blocks begin, and the place before them."""
-        anchors = dict(_anchors(blocks, place))
-        found = find(list(anchors.values())) if anchors else {}
-        shared = [index for index, anchor in anchors.items() if anchor in found]
+        anchors = list(_anchors(blocks, place))
+        found = find([key for _, key in anchors]) if anchors else {}
+        origins = {index: found[key] for index, key in anchors if key in found}
+        shared = list(origins)
         # A parent's response can end after its child's. Then the task says where the child's history begins.
         tasks = (
             i for i, block in enumerate(blocks) if (block.kind, block.name) == ("task", attempt.agent_name)
@@ -218,7 +227,7 @@ class Conversation:
         for index, block in enumerate(blocks[:own]):
             node = None
             if block.kind in LANDMARKS:
-                self.origin = found.get(anchors.get(index, ""), self.origin)
+                self.origin = _later(self.origin, origins.get(index))
                 self._position += 1
                 node = self._grow(place.node, block, Ref(self._position, self.origin and self.origin.item_id))
                 node.inherited = True
@@ -235,6 +244,7 @@ class Conversation:
         if block.kind in LANDMARKS:
             node = place.node.grow(item_id, ref, block)
             node.recovered, node.parent_id = recovered, place.last.item_id
+            place.node.answered |= recovered and block.kind in OUTPUT
             self._register(node, block)
         else:
             place.node.notes[block.key] = ref
@@ -247,6 +257,7 @@ class Conversation:
 
     def _grow(self, above: Node, block: Block, ref: Ref) -> Node:
         """A landmark that stands for an item that is stored elsewhere."""
+        above.answered |= block.kind in OUTPUT
         return above.grow(self._next_id(above, block), ref, block)
 
     def _register(self, node: Node, block: Block) -> None:
@@ -265,11 +276,17 @@ class Conversation:
 
 def _typed_again(node: Node, block: Block, after: list[Block], attempt: Attempt) -> bool:
     """Rule 3, for the last landmark of a history."""
-    if block.kind in OUTPUT or block.id or attempt.repeats:
+    if block.kind in OUTPUT or block.id or attempt.repeats or attempt.compacts:
         return False
     another_turn = attempt.turn_id is None or attempt.turn_id != node.turn_id
     # An interrupt that leaves the prompt in the history adds a note after it.
     return node.answered or (node.withdrawn and another_turn and all(b.key in node.notes for b in after))
+
+
+def _later(known: Anchor | None, found: Anchor | None) -> Anchor | None:
+    """What a compaction kept comes after its summary in a history, and before it in the thread."""
+    behind = known and found and known.thread_id == found.thread_id and found.position < known.position
+    return known if behind else found or known
 
 
 def kept_anchor(answer: Block) -> str:
@@ -284,7 +301,8 @@ def _anchors(blocks: list[Block], place: Place) -> Iterator[tuple[int, str]]:
         place = place.past(block)
         if block.id:
             yield index, block.id
-        elif block.kind == "assistant" and number and landmarks[number - 1][1].kind == "summary":
+            continue
+        if block.kind == "assistant" and number and landmarks[number - 1][1].kind == "summary":
             yield index, kept_anchor(block)
-        elif block.kind in TRACED and (block.kind != "prompt" or number + 1 < len(landmarks)):
+        if block.kind in TRACED and (block.kind != "prompt" or number + 1 < len(landmarks)):
             yield index, place.trace

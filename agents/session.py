@@ -149,7 +149,9 @@ class SessionFold:
             start = chain.place if chain.strand is strand else None
             if previous and previous not in self._chains:  # it names a response from before capture began
                 start = strand.conversation.tip
-            read = strand.conversation.read(history, start, who.attempt, find)
+            late = exchange.started_at < strand.row.started_at  # another machine's spool came first
+            attempt = who.attempt._replace(repeats=True) if late else who.attempt
+            read = strand.conversation.read(history, start, attempt, find)
             self._turn(call, who, strand, response)
             chain = Chain(preambles, strand, strand.conversation.tip)
         calls.split_context(call, preambles, read)

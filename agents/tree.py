@@ -1,5 +1,6 @@
 """The tree of one thread, and the places in it. `conversation` has the rules that grow it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,16 +48,23 @@ class Node:
             self.outputs.append(child)
         return child
 
+    def upwards(self) -> Iterator["Node"]:
+        node = self
+        while node:
+            yield node
+            node = node.above
+
     def find(self, block: Block, following: Block | None = None) -> "Node | None":
         """The nearest landmark below that is `block`, with only output between.
 
-        Of equal ones, it is the latest that `following` also follows, or else the latest.
+        Of equal ones, it is the latest that got `following` as its answer, or else the latest.
         """
         level = [self]
         while level:
             if equal := [child for node in level for child in node._children_like(block)[-MAX_TWINS:]]:
-                fitting = (child for child in reversed(equal) if following and child.find(following))
-                return next(fitting, equal[-1]) if len(equal) > 1 else equal[0]
+                if len(equal) > 1 and following and following.kind in OUTPUT:
+                    equal = [child for child in equal if child._children_like(following)] or equal
+                return equal[-1]
             level = [child for node in level for child in node.outputs]
         return None
 

@@ -16,7 +16,17 @@ class Anchors:
         self._pending: list[tuple[object, ...]] = []
 
     def add(self, user: str, position: int, anchors: list[Anchor]) -> None:
-        self._pending += [(self._generation, _digest(user, key), position, *place) for key, *place in anchors]
+        self._pending += [
+            (
+                self._generation,
+                _digest(user, each.key),
+                position,
+                each.item_id,
+                each.thread_id,
+                each.session_id,
+            )
+            for each in anchors
+        ]
 
     def flush(self) -> None:
         self._db.many("INSERT INTO anchors VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", self._pending)
@@ -32,7 +42,7 @@ class Anchors:
                 AND digest IN ({", ".join("?" * len(wanted))}) ORDER BY position"""
             for row in self._db.rows(query, [self._generation, before, *wanted]):
                 key = wanted[row["digest"]]
-                found[key] = Anchor(key, row["item_id"], row["thread_id"], row["session_id"])
+                found[key] = Anchor(key, row["item_id"], row["thread_id"], row["session_id"], row["position"])
         return found
 
 

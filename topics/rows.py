@@ -190,6 +190,7 @@ class Anchor(NamedTuple):
     item_id: str
     thread_id: str
     session_id: str
+    position: int = 0  # of the record, once the anchor is stored
 
 
 class Changes(BaseModel):
