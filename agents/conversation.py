@@ -6,10 +6,10 @@ rewrite and drop notes. These rules explain all that clients do (docs/conversati
 
 1. Output. What the model wrote is taken from its response, and is always new.
 2. Place. A history is walked down the tree. A landmark is known by its id, or by its text among
-   what followed the last one. Replays may leave out output, and old turns if the latest remain.
+   what followed the last one. Replays may leave things out, even old turns if the latest remain.
    All that comes after the last known landmark is new, and branches there.
-3. Again. A history that ends in a prompt with no id is a retry, unless that prompt was answered or
-   withdrawn. Then it was typed again.
+3. Again. A history that ends in a prompt with no id is a retry, unless that prompt was answered,
+   withdrawn, or part of another turn. Then it was typed again.
 4. Results. A tool result is known by its call, wherever it stands.
 5. Summaries. A history is read from its last summary. A new summary continues the thread, and the
    turns that it kept are not new.
@@ -40,6 +40,7 @@ class Attempt(NamedTuple):
     repeats: bool = False  # it is a retry, or comes late
     agent_name: str | None = None
     compacts: bool = False
+    spawned: bool = False  # by a client that may hand a child its parent's prompts
 
 
 class Event(NamedTuple):
@@ -87,6 +88,7 @@ class Conversation:
         summaries = [index for index in range(at, len(blocks)) if blocks[index].kind == "summary"]
         if summaries and self.root.children:
             at, place = summaries[-1] + 1, self._summarize(blocks, summaries[-1])
+            place = place._replace(size=sum(block.size for block in blocks[:at]))
         at, place = self._follow(blocks, at, place, attempt, {} if start else ends)
         place = self._extend(blocks[at:], place)
         # A compaction's request may leave out the newest answer, which the summary still follows.
@@ -97,13 +99,14 @@ class Conversation:
 
     def write(self, blocks: list[Block], attempt: Attempt, status: str) -> None:
         """Rule 1. Takes in the response to the history that was read last."""
-        place, asked = self.tip, self.tip.node
+        asked = self.tip.node
+        place = asked.broke_off_at or self.tip  # a client may keep that output, and still retry without it
         asked.turn_id, asked.withdrawn = attempt.turn_id, status == "interrupted"
         asked.answered |= status in ("completed", "incomplete") and any(b.kind in OUTPUT for b in blocks)
         for block in blocks:
             # A later history can arrive first, from another machine's spool.
-            early = place.node.find(block) if block.kind in OUTPUT else None
-            if early and early.recovered:
+            early = next((node for node in place.node.children_like(block) if node.recovered), None)
+            if early:
                 early.recovered = False
                 self.events.append(Event(early.id, early.parent_id, early.ref.position, block, False))
                 place = place.past(block, early)
@@ -111,6 +114,10 @@ class Conversation:
                 place = place.past(block, ref=place.node.notes[block.key])
             else:
                 place = self._add(place, block)
+            if status in ("failed", "broken") and block.kind in ("assistant", "tool_call"):
+                asked.broke_off_at = place
+        if asked.answered:
+            asked.broke_off_at = None
         self.tip = place
 
     def _resume(self, history: Sequence[Message]) -> tuple[int, Place]:
@@ -148,9 +155,12 @@ class Conversation:
 
     def _extend(self, blocks: list[Block], place: Place) -> Place:
         """Rule 7. Adds what follows the last known landmark."""
-        replayed = [i for i, block in enumerate(blocks) if block.kind in OUTPUT or block.kind == "summary"]
+        ends = (
+            i + (block.kind in OUTPUT) for i, block in enumerate(blocks) if block.kind in {*OUTPUT, "summary"}
+        )
+        replayed = max(ends, default=0)
         for index, block in enumerate(blocks):
-            recovered = bool(replayed and index <= replayed[-1]) or block.kind in ("reasoning", "server_tool")
+            recovered = index < replayed or block.kind in ("reasoning", "server_tool")
             if block.kind == "tool_result":
                 place = self._result(place, block, recovered)
             elif block.kind not in LANDMARKS and block.key in place.node.notes:
@@ -217,16 +227,17 @@ class Conversation:
         anchors = list(_anchors(blocks, place))
         found = find([key for _, key in anchors]) if anchors else {}
         origins = {index: found[key] for index, key in anchors if key in found}
-        shared = list(origins)
-        # A parent's response can end after its child's. Then the task says where the child's history begins.
-        tasks = (
-            i for i, block in enumerate(blocks) if (block.kind, block.name) == ("task", attempt.agent_name)
-        )
-        shared += [i for i, block in enumerate(blocks[: next(tasks, 0)]) if block.kind in LANDMARKS]
-        own = max(shared, default=-1) + 1
+        before_task = [
+            i for i, block in enumerate(blocks[: _task_at(blocks, attempt)]) if block.kind in LANDMARKS
+        ]
+        own = max([*origins, *before_task], default=-1) + 1
+        # A fork can be the first to send its origin's summary. Rule 5 then adds it after what it kept.
+        unsent = [
+            i for i in range(own) if blocks[i].kind == "summary" and i not in origins and not before_task
+        ]
         for index, block in enumerate(blocks[:own]):
             node = None
-            if block.kind in LANDMARKS:
+            if block.kind in LANDMARKS and index not in unsent:
                 self.origin = _later(self.origin, origins.get(index))
                 self._position += 1
                 node = self._grow(place.node, block, Ref(self._position, self.origin and self.origin.item_id))
@@ -235,7 +246,7 @@ class Conversation:
             elif block.kind == "tool_result" and (call := self.calls.get(block.call_id or "")):
                 call.result = call.ref
             place = place.past(block, node)
-        return own, place
+        return min([own, *unsent]), place
 
     def _add(self, place: Place, block: Block, recovered: bool = False) -> Place:
         self._position += 1
@@ -250,6 +261,8 @@ class Conversation:
             place.node.notes[block.key] = ref
         if block.echoed:
             self._echoes.append(block.key)
+        elif block.kind in ("prompt", "tool_call"):  # an echo comes before the next of these, or never
+            self._echoes.clear()
         after = place.past(block, node, ref)
         anchors = tuple(filter(None, (block.id, after.trace if block.kind in TRACED else None)))
         self.events.append(Event(item_id, place.last.item_id, ref.position, block, recovered, anchors))
@@ -278,9 +291,18 @@ def _typed_again(node: Node, block: Block, after: list[Block], attempt: Attempt)
     """Rule 3, for the last landmark of a history."""
     if block.kind in OUTPUT or block.id or attempt.repeats or attempt.compacts:
         return False
-    another_turn = attempt.turn_id is None or attempt.turn_id != node.turn_id
+    another_turn = attempt.turn_id != node.turn_id if attempt.turn_id and node.turn_id else node.withdrawn
     # An interrupt that leaves the prompt in the history adds a note after it.
-    return node.answered or (node.withdrawn and another_turn and all(b.key in node.notes for b in after))
+    return node.answered or (another_turn and all(b.key in node.notes for b in after))
+
+
+def _task_at(blocks: list[Block], attempt: Attempt) -> int:
+    """Where a subagent's own history begins. Its parent's response may not have ended yet."""
+    kinds = [block.kind for block in blocks]
+    own = [i for i, block in enumerate(blocks) if (block.kind, block.name) == ("task", attempt.agent_name)]
+    if not own and attempt.spawned and "tool_call" not in kinds:
+        own = [index for index, kind in enumerate(kinds) if kind == "prompt"][-1:]
+    return own[0] if own else 0
 
 
 def _later(known: Anchor | None, found: Anchor | None) -> Anchor | None:

@@ -84,7 +84,15 @@ class Identity:
         self.thread, self.parent, agent_type = map(self._text, (THREAD, PARENT, AGENT_TYPE))
         self.agent_type = agent_type and SYNONYMS.get(agent_type, agent_type)
         self.agent_name = self._text([("turn", "agent_name")])
-        self.is_subagent = bool(self._first(SUBAGENT_SIGNS)) or self.agent_type in SUBAGENT_TYPES
+        self.is_subagent = (
+            bool(self._first(SUBAGENT_SIGNS))
+            or self.agent_type in SUBAGENT_TYPES
+            or self.says("header", "x-claude-code-request-class", "subagent")
+            or (
+                preambles.system.for_subagent
+                and not self.says("header", "x-claude-code-request-class", "main")
+            )
+        )
         if hint := headers.get("x-claude-code-prev-tool-durations"):
             time_results(request.history, hint)
 
@@ -106,6 +114,8 @@ class Identity:
     @cached_property
     def purpose(self) -> str:
         """`turn`, `compaction`, or the name of a side request."""
+        if self.preambles.system.for_hook:  # labelled as a subagent, but no one reads its conversation
+            return "hook"
         labelled = (purpose for label, purpose in LABELS.items() if self.says(*label))
         ordered = (block.name for block in reversed(self.last_words) if block.kind == "aside")
         shaped = (purpose for purpose, fits in SHAPES if fits(self))
@@ -114,7 +124,8 @@ class Identity:
     @property
     def attempt(self) -> Attempt:
         is_retry = self.exchange.request_headers.get("x-stainless-retry-count", "0") != "0"
-        return Attempt(self._text(TURN), is_retry, self.agent_name, compacts=self.purpose == "compaction")
+        compacts, spawned = self.purpose == "compaction", self.agent_type == "thread_spawn"
+        return Attempt(self._text(TURN), is_retry, self.agent_name, compacts, spawned)
 
     @property
     def directory(self) -> str | None:
@@ -153,7 +164,14 @@ class Identity:
             or "cache_control" in self.request.fields
         ):
             return False
-        return bool(before and before.cache_point) or not self.preambles.tool_names - {"web_search"}
+        if before and before.cache_point:
+            return True
+        # With caching turned off, a turn still has tools, or has been told where it works.
+        notes = (
+            block.text for each in self.request.history for block in each.blocks if block.kind == "context"
+        )
+        has_tools = self.preambles.tool_names - {"web_search"}
+        return not (has_tools or self.preambles.directory or any(map(DIRECTORY_IN_TEXT.search, notes)))
 
     def is_warmup_prompt(self) -> bool:
         history = self.request.history

@@ -1,7 +1,8 @@
 """Ties each subagent to the tool call that started it. Either of the two can be seen first.
 
 A subagent's task equals the call's input. Twins share a task and take the calls in order, until a
-call's result names its agent. A guardian belongs to the call that its parent is waiting on.
+call's result names its agent. A guardian, or a skill that runs apart, belongs to the call that its
+parent is waiting on.
 """
 
 import re
@@ -36,18 +37,21 @@ class Links:
     def was_asked(self, task: Block) -> bool:
         return _key(task) in self._free_starts
 
+    def is_unclaimed(self, task: Block) -> bool:
+        return bool(self._free_starts.get(_key(task)))
+
     def subagent(
-        self, thread_id: str, names: list[str], task: Block | None, guarded: str | None
+        self, thread_id: str, names: list[str], task: Block | None, parent: str, is_guardian: bool
     ) -> Iterator[tuple[str, Start]]:
         self._thread_named.update(dict.fromkeys(names, thread_id))
-        key = guarded or (_key(task) if task else "")
+        key = parent if is_guardian else _key(task) if task else ""
         free = self._free_starts.get(key, deque())
         if named := next(filter(None, map(self._start_naming.get, names)), None):
             yield thread_id, named
             if named in free:
                 free.remove(named)
-        elif guarded and self._running[guarded]:
-            yield thread_id, next(iter(self._running[guarded].values()))
+        elif (is_guardian or not task) and self._running[parent]:
+            yield thread_id, next(iter(self._running[parent].values()))
         elif free:
             yield thread_id, free.popleft()
         else:

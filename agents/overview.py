@@ -44,7 +44,8 @@ class Overview:
             call, provenance = self._early.popleft()
             place = self._place(provenance)
             if call.thread_id and any(getattr(call, name) != value for name, value in place.items()):
-                self._emit(call.model_copy(update=place))
+                vars(call).update(place)
+                self._emit(call)
 
     def locate(self, call: Call, exchange: Exchange) -> None:
         call.host, call.labels = exchange.provenance.host, exchange.provenance.labels

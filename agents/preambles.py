@@ -21,6 +21,7 @@ SUBAGENT_OPENING = re.compile(
     r"You are (an agent for Claude Code|a (file search|command execution) specialist"
     r"|a software architect and planning specialist)"
 )
+HOOK_OPENING = "You are verifying a stop condition in Claude Code"
 RECENT = 64
 
 
@@ -29,6 +30,7 @@ class Version(NamedTuple):
     size: int = 0
     directory: str | None = None
     for_subagent: bool = False
+    for_hook: bool = False
     names: frozenset[str] = frozenset()
 
 
@@ -95,9 +97,8 @@ class Shelf:
                 filter(None, (NONCE.sub("", string(part.get("text"))) for part in parts(value)))
             )
             found = DIRECTORY_LINE.search(text)
-            version = Version(
-                None, len(text), found and found[1], bool(SUBAGENT_OPENING.search(text, 0, 300))
-            )
+            roles = bool(SUBAGENT_OPENING.search(text, 0, 300)), HOOK_OPENING in text[:300]
+            version = Version(None, len(text), found and found[1], *roles)
         else:
             tools = [{k: v for k, v in tool.items() if k != "cache_control"} for tool in objects(value)]
             text = dumps(tools) if tools else ""

@@ -8,7 +8,7 @@ from ..topics import codec
 from ..topics.bases import Bases
 from ..topics.errors import BadRecord
 from ..topics.jsontext import as_object
-from ..topics.records import Exchange, LaunchRecord
+from ..topics.records import KINDS, Exchange, LaunchRecord
 from ..topics.rows import Anchor, AnyRow, Call, Drift, Launch
 from . import calls
 from .conversation import Attempt, Find
@@ -64,6 +64,9 @@ class SessionFold:
         """Raises only what `find` raises. Any other failure is the same at each refold, and is reported."""
         outcome = self._outcome = Outcome()
         try:
+            if head.kind not in KINDS:
+                self._note_drift(f"record {head.kind}")
+                return outcome
             record, response, patch = codec.decode(head, payload)
             if isinstance(record, LaunchRecord):
                 self._emit(_launch(head, record))
@@ -92,7 +95,7 @@ class SessionFold:
     def _exchange(self, head: codec.Head, exchange: Exchange, body: bytes, patch: bytes, find: Find) -> None:
         if (family := family_of(exchange.url)) is None:
             return self._note_drift(f"path {exchange.url}")
-        if exchange.omitted:
+        if exchange.omitted not in (None, "usage_only"):
             self._note_drift(f"body omitted: {exchange.omitted}")
         request = None
         try:
@@ -126,8 +129,7 @@ class SessionFold:
                 preambles
             )
         if response.rate_limits and self._last_call:
-            limits = self._last_call.rate_limits | response.rate_limits
-            self._last_call = self._last_call.model_copy(update={"rate_limits": limits})
+            self._last_call.rate_limits = self._last_call.rate_limits | response.rate_limits
             self._emit(self._last_call)
 
     def _converse(
@@ -144,6 +146,9 @@ class SessionFold:
         if who.purpose not in ("turn", "compaction"):
             read = self._aside(call, who, history, response)
             chain = chain._replace(preambles=preambles)
+        elif exchange.omitted == "usage_only":
+            call.thread_id = self._threads.of(who).row.id
+            return self._overview.update(call, exchange)
         else:
             strand = self._threads.of(who)
             start = chain.place if chain.strand is strand else None
@@ -157,6 +162,7 @@ class SessionFold:
         calls.split_context(call, preambles, read)
         if response.id and "previous_response_id" in request.family.FIELDS:
             self._chains[response.id] = chain
+        return None
 
     def _turn(self, call: Call, who: Identity, strand: Strand, response: Response) -> None:
         """Stores what the thread has just read, and the response."""
@@ -165,8 +171,8 @@ class SessionFold:
         if who.purpose == "turn":
             conversation.write(response.blocks, who.attempt, response.status)
             self._threads.store(strand, call, exchange.ended_at, written=True)
-        elif strand.kept:  # a compaction's answer is stored when it comes back as a summary
-            self._threads.anchor(strand, *strand.kept)
+        else:  # a compaction's answer is stored when it comes back as a summary
+            self._threads.compacting(strand)
         if strand.row.kind == "main":
             self._overview.prompted((each.block for each in asked if each.block.kind == "prompt"), exchange)
             if (origin := conversation.origin) and not strand.row.parent_item_id:

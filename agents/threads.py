@@ -13,6 +13,7 @@ from .identity import Identity
 from .ids import row_id
 from .links import Links, Start
 from .wire.model import Block
+from .wire.request import Message
 
 MAIN = "main"
 # Codex sends later developer messages and tool lists in the same form as the first.
@@ -40,7 +41,8 @@ class Threads:
         self._user, self._session, self._emit = user, session, emit
         self._strands: dict[str, Strand] = {}
         self._links = Links()
-        self._callers: dict[str, Strand] = {}  # by tool call id
+        self._owners: dict[str, Strand] = {}  # of tool calls and summaries
+        self._compacting: list[Strand] = []
         self._unnamed: dict[str, list[Strand]] = {}  # subagents that have no id, by their task
         self.item_count = 0
 
@@ -62,32 +64,39 @@ class Threads:
         if (strand := self._strands.get(self._id(key))) is None:
             parent = self._id(MAIN if who.parent in (None, self._session) else f"agent {who.parent}")
             strand = self._strand(key, "subagent", at, agent_type=who.agent_type, parent_thread_id=parent)
-            guarded = parent if who.agent_type == "guardian" else None
-            names = [name for name in (who.thread, None if guarded else who.agent_name) if name]
-            self._link(self._links.subagent(strand.row.id, names, task := _task(who), guarded))
-            if task and not who.thread:
-                self._unnamed.setdefault(task.key, []).append(strand)
+            is_guardian = who.agent_type == "guardian"
+            names = [name for name in (who.thread, None if is_guardian else who.agent_name) if name]
+            self._link(self._links.subagent(strand.row.id, names, _task(who), parent, is_guardian))
+            if not who.thread and (first := _opening(who.request.history)):
+                self._unnamed[first.key].append(strand)
         return strand
 
     def _recognize(self, who: Identity) -> Strand | str:
-        """Older clients do not name their subagents: a history's tool calls, or its task, must tell."""
-        blocks = (block for message in reversed(who.request.history) for block in message.blocks)
-        if caller := next(filter(None, (self._callers.get(block.id or "") for block in blocks)), None):
-            return caller
-        first = next(
-            (b for message in who.request.history for b in message.blocks if b.kind == "prompt"), None
-        )
-        if not first or not (
-            who.is_subagent or who.preambles.system.for_subagent or self._links.was_asked(first)
-        ):
+        """Not every subagent is named: a history's tool calls, its summary or its task must tell."""
+        history = who.request.history
+        marks = (block.id or block.key for message in reversed(history) for block in message.blocks)
+        if owner := next(filter(None, map(self._owners.get, marks)), None):
+            return owner
+        if self._compacting and any(b.kind == "summary" for message in history for b in message.blocks):
+            return self._compacting[-1]
+        first = _opening(history)
+        if not first or not (who.is_subagent or self._links.was_asked(first)):
             return MAIN
-        twins = self._unnamed.get(first.key, [])
-        continues = any(message.role == "assistant" for message in who.request.history)
+        twins = self._unnamed.setdefault(first.key, [])
+        continues = any(message.role == "assistant" for message in history)
         for twin in reversed(twins):
-            opening = twin.conversation.root.find(first)
-            if continues or not (opening and opening.answered):  # or it retries
+            root = twin.conversation.root
+            retries = not (root.find(first) or root).answered and not self._links.is_unclaimed(first)
+            if continues or retries:
                 return twin
         return f"task {first.key} {len(twins)}"
+
+    def compacting(self, strand: Strand) -> None:
+        """Prepares for the summary, which may come with no sign of its thread, or in a fork."""
+        if strand.row.kind == "subagent":
+            self._compacting.append(strand)
+        if strand.kept:
+            self._anchor(strand, *strand.kept)
 
     def _id(self, key: str) -> str:
         return row_id(self._user, self._session, key)
@@ -141,22 +150,31 @@ class Threads:
                 item.name, item.tool = block.name, tools.common_name(block)
             if kind == "tool_call":
                 strand.open_calls[block.call_id] = OpenCall(item.name, item.tool, at)
-                self._callers[block.id or event.id] = strand
+                self._owners[block.id or event.id] = strand
                 self._link(self._links.call(thread_id, event.id, block))
             elif kind == "tool_result" and (opened := strand.open_calls.pop(block.call_id, None)):
                 item.name, item.tool = opened.name, opened.tool
                 waited = milliseconds(opened.at, at) if opened.at != at else None
                 item.duration_ms = waited if block.duration_ms is None else block.duration_ms
                 self._link(self._links.result(thread_id, block))
+            elif kind == "summary":
+                self._owners[block.key] = strand
+                self._compacting = [each for each in self._compacting if each is not strand]
             elif kind == "assistant":
                 strand.kept = kept_anchor(block), event.id
             self._emit(item)
             for anchor in event.anchors:
-                self.anchor(strand, anchor, event.id)
+                self._anchor(strand, anchor, event.id)
         return events
 
-    def anchor(self, strand: Strand, key: str, item_id: str) -> None:
+    def _anchor(self, strand: Strand, key: str, item_id: str) -> None:
         self._emit(Anchor(key, item_id, strand.row.id, self._session))
+
+
+def _opening(history: list[Message]) -> Block | None:
+    """The first thing asked. A skill that runs apart has only its own text."""
+    blocks = (block for message in history for block in message.blocks)
+    return next((b for b in blocks if b.kind == "prompt" or (b.kind, b.name) == ("context", "skill")), None)
 
 
 def _task(who: Identity) -> Block | None:

@@ -10,6 +10,7 @@ from .wire.model import Block
 OUTPUT = {"assistant", "partial", "tool_call"}
 LANDMARKS = OUTPUT | {"prompt", "task", "summary"}
 TRACED = {"prompt", "assistant", "summary"}  # what no client drops from the middle of a history
+MAX_LEFT_OUT = 4  # prompts in a row
 MAX_TWINS = 256  # how many equal siblings a lookup tells apart
 
 
@@ -39,6 +40,7 @@ class Node:
     answered: bool = False
     withdrawn: bool = False
     turn_id: str | None = None
+    broke_off_at: "Place | None" = None  # after the output that its response had finished
 
     def grow(self, node_id: str, ref: Ref, block: Block) -> "Node":
         child = Node(node_id, ref, self, block.kind, block.id)
@@ -55,20 +57,25 @@ class Node:
             node = node.above
 
     def find(self, block: Block, following: Block | None = None) -> "Node | None":
-        """The nearest landmark below that is `block`, with only output between.
+        """The nearest landmark below that is `block`.
 
-        Of equal ones, it is the latest that got `following` as its answer, or else the latest.
+        A replay may leave out output before a prompt, and anything just before an answer. Of equal
+        landmarks, it is the latest that got `following` as its answer, or else the latest.
         """
-        level = [self]
+        level, depth = [self], 0
         while level:
-            if equal := [child for node in level for child in node._children_like(block)[-MAX_TWINS:]]:
+            if equal := [child for node in level for child in node.children_like(block)[-MAX_TWINS:]]:
                 if len(equal) > 1 and following and following.kind in OUTPUT:
-                    equal = [child for child in equal if child._children_like(following)] or equal
+                    equal = [child for child in equal if child.children_like(following)] or equal
                 return equal[-1]
-            level = [child for node in level for child in node.outputs]
+            depth += 1
+            if block.kind in OUTPUT and depth < MAX_LEFT_OUT:
+                level = [child for node in level for twins in node.children.values() for child in twins]
+            else:
+                level = [child for node in level for child in node.outputs]
         return None
 
-    def _children_like(self, block: Block) -> list["Node"]:
+    def children_like(self, block: Block) -> list["Node"]:
         equal = self.children.get(block.key, [])
         if block.id:
             equal = [child for child in equal if child.wire_id in (None, block.id)]
@@ -89,7 +96,7 @@ class Place(NamedTuple):
     def past(self, block: Block, node: Node | None = None, ref: Ref | None = None) -> "Place":
         """The place after a block, which is the landmark `node`, the note `ref`, or not in the tree."""
         trace, size = ("", 0) if block.kind == "summary" else (self.trace, self.size)
-        if block.kind in TRACED:
+        if block.kind in TRACED and not block.echoed:
             trace = content_key(trace, block.key)
         last = node.ref if node else ref if ref and ref.position > self.last.position else self.last
         return Place(node or self.node, last, trace, size + block.size)

@@ -48,7 +48,7 @@ def read_message(message: Json, drift: Drift) -> list[Block]:
     if message.get("role") == "assistant":
         return [block for part in content if (block := _written(part, drift))]
     blocks: list[Block] = []
-    command: tuple[Block, str] | None = None
+    note = Block("context", "")  # the last text that the client added
     for part in content:
         kind, text = part.get("type"), string(part.get("text"))
         if kind == "tool_result":
@@ -61,14 +61,17 @@ def read_message(message: Json, drift: Drift) -> list[Block]:
             blocks.append(queued)
         elif message.get("role") != "user":
             blocks.append(injected.context(text))
-        elif command:  # the text after a slash command is what the command expands to
-            command[0].skill = command[1] if text.startswith("Base directory for this skill") else None
-            blocks.append(injected.context(text))
-            command = None
         else:
-            block, groups = injected.classify(text, injected.CLAUDE_CODE)
-            blocks.append(Block("prompt", injected.unpasted(text)) if block.kind == "prompt" else block)
-            command = (block, groups["command"]) if "command" in groups else None
+            block = injected.classify(text, injected.CLAUDE_CODE)
+            if block.kind == "prompt" and injected.is_expansion(text, note, blocks[-1:] == [note]):
+                block = injected.context(text)
+            elif block.kind == "prompt":
+                block = Block("prompt", injected.unpasted(text))
+            else:
+                if block.name == "skill" and blocks[-1:] == [note]:
+                    note.skill = injected.command_name(note)
+                note = block
+            blocks.append(block)
     return blocks
 
 
@@ -137,8 +140,6 @@ def read_response(events: Iterable[Json], drift: Drift) -> Response:
         if kind in ("message", "message_stop") and response.status != "failed":
             response.status = "incomplete" if message.get("stop_reason") == "max_tokens" else "completed"
     unfinished = [_assembled(*each) for each in open_parts.values()]
-    if response.status == "failed":  # the client throws away a message that ends in an error
-        finished, unfinished = [], finished + unfinished
     response.blocks = [block for part in finished if (block := _written(part, drift))]
     response.blocks += [Block("partial", text) for part in unfinished if (text := string(part.get("text")))]
     response.id, response.model = string(message.get("id")) or None, string(message.get("model")) or None

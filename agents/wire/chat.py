@@ -38,7 +38,7 @@ def read_message(message: Json, drift: Drift) -> list[Block]:
     # Both clients reach this family through translating gateways.
     rules = injected.CLAUDE_CODE + injected.CODEX
     blocks = [
-        injected.classify(string(part["text"]), rules)[0] if "text" in part else attachment(part)
+        injected.classify(string(part["text"]), rules) if "text" in part else attachment(part)
         for part in parts(content)
     ]
     typed = "\n".join(block.text for block in blocks if block.kind == "prompt").strip()

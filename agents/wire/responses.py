@@ -85,7 +85,7 @@ def read_message(message: Json, drift: Drift) -> list[Block]:
         return [Block("tools", dumps(message.get("tools")))]
     if kind == "agent_message":
         return [_agent_message(message, item_id)]
-    if kind != "item_reference":
+    if kind not in ("item_reference", "configuration_update"):
         drift(f"item {kind}")
     return []
 
@@ -110,9 +110,7 @@ def _from_user(message: Json, content: list[Json], item_id: str | None) -> list[
         if "text" not in part:
             others.append(attachment(part))
         elif text.strip():
-            block, _ = injected.classify(
-                text, injected.CODEX_ALWAYS if label == "user.text" else injected.CODEX
-            )
+            block = injected.classify(text, injected.CODEX_ALWAYS if label == "user.text" else injected.CODEX)
             if block.kind != "prompt":
                 others.append(block)
             elif label in ("user.text", "unknown"):
