@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
+from ..proxy_edge import gaps
 from ..proxy_edge.spool import Spool
 from ..sinks import queries
 from ..sinks.database import MIGRATIONS, Database, open_embedded
@@ -39,20 +40,6 @@ def prices(settings: Settings, args: Namespace) -> None:
     from ..agents.price_table import refresh_prices
 
     output.lines([refresh_prices(settings, args.url)])
-
-
-def flush(settings: Settings, args: Namespace) -> None:
-    if not settings.kafka:
-        return _process_spool(settings)
-    from ..proxy_edge.shipper import Shipper
-
-    shipper = Shipper(settings)
-    if not shipper.drain(args.timeout, patient=True):
-        with contextlib.closing(Spool(settings)) as spool:
-            if depth := spool.depth():
-                cause = shipper.trouble or f"Kafka at {settings.kafka} did not take them in {args.timeout} s"
-                raise UserError(f"{depth} messages remain in the spool: {cause}")
-    return None
 
 
 def export(settings: Settings, args: Namespace) -> None:
@@ -94,7 +81,8 @@ def show(settings: Settings, args: Namespace) -> None:
         output.lines(timeline.Timeline(session, calls, args.full).lines())
 
 
-def _process_spool(settings: Settings) -> None:
+def process_spool(settings: Settings) -> None:
+    gaps.report(settings)
     with contextlib.closing(Spool(settings)) as spool:
         if not spool.depth():
             return
@@ -117,7 +105,7 @@ def _reading(settings: Settings) -> Iterator[Database]:
     elif settings.kafka:
         raise UserError("in team mode, queries need TURNLOG_DATABASE_URL")
     else:
-        _process_spool(settings)
+        process_spool(settings)
         db = open_embedded(settings)
     with contextlib.closing(db):
         if db.schema_version() < len(MIGRATIONS):

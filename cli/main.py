@@ -36,6 +36,10 @@ def _run(words: list[str]) -> int:
             pass
         case _:
             args = _parser().parse_args(words)
+            if args.command in ("pause", "resume", "flush"):
+                from . import laptop
+
+                return getattr(laptop, args.command)(Settings(), args) or 0
             from . import commands
 
             return getattr(commands, args.command)(Settings(), args) or 0
@@ -85,6 +89,8 @@ def _parser() -> argparse.ArgumentParser:
     flush.add_argument(
         "--timeout", type=_number(0, 10**6), default=60, metavar="S", help="for Kafka; default: %(default)s"
     )
+    command("pause", "stop recording on this machine, also in running launches")
+    command("resume", "record again; sessions used during the pause stay usage-only")
     command("worker", "run the team's agents, creating missing topics and tables")
     prices = command("prices", "download the current price table")
     prices.add_argument("action", choices=["refresh"])

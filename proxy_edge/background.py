@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from .observed import Observed
 from .routes import Routes
 
+HEAD_START_S = 0.02  # a child that ends at once does not pay for loading the relay
+
 
 class BackgroundRelay:
     """Starts at once. Until aiohttp has loaded, connections wait in the listener's backlog."""
@@ -21,7 +23,7 @@ class BackgroundRelay:
         self.trouble: str | None = None
         self._listener, self._routes, self._environ, self._submit = listener, routes, environ, submit
         self._lock = threading.Lock()
-        self._stopping = False
+        self._stopping = threading.Event()
         self._wake: Callable[[float], object] | None = None
         self._thread = threading.Thread(target=self._run, name="relay", daemon=True)
         self._thread.start()
@@ -29,7 +31,8 @@ class BackgroundRelay:
     def stop(self, grace: float = 0) -> None:
         """Gives open exchanges `grace` seconds to end, then cuts and submits them."""
         with self._lock:
-            wake, self._wake, self._stopping = self._wake, None, True
+            wake, self._wake = self._wake, None
+            self._stopping.set()
         # A relay that is still loading has nothing to submit, and is not waited for.
         if wake and not self.trouble:
             wake(grace)
@@ -37,6 +40,8 @@ class BackgroundRelay:
 
     def _run(self) -> None:
         try:
+            if self._stopping.wait(HEAD_START_S):
+                return
             import asyncio
             import logging
 
@@ -62,7 +67,7 @@ class BackgroundRelay:
         loop = asyncio.get_running_loop()
         stop: asyncio.Future[float] = loop.create_future()
         with self._lock:
-            if self._stopping:
+            if self._stopping.is_set():
                 return
             self._wake = lambda grace: loop.call_soon_threadsafe(stop.set_result, grace)
         async with relaying(self._listener, self._routes, self._environ, self._submit) as relay:

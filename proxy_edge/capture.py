@@ -4,13 +4,14 @@ import re
 from datetime import UTC, datetime
 
 from ..topics import codec
-from ..topics.records import FRAME_SEPARATOR, Exchange, Provenance, Record
+from ..topics.records import Exchange, Captured, Provenance
+from . import usage_only
 from .chains import Chains
-from .encodings import decoded
-from .headers import by_name, kept_headers, kept_url
-from .observed import MAX_BODY_BYTES, Observed
+from .headers import kept_headers, kept_url
+from .observed import Observed
+from .plain import Plain
 from .redact import Redactor
-from .sessions import session_of, thread_hint
+from .sessions import thread_hint
 
 STREAMED_OUTPUT = re.compile(rb'"delta" ?:')
 
@@ -25,47 +26,41 @@ class Capture:
         """Redacted, and free of the surrogates that stand for undecodable bytes in paths and headers."""
         return self._redactor.text(text.encode(errors="replace").decode())
 
-    def launch(self, record: Record) -> list[bytes]:
+    def launch(self, record: Captured) -> list[bytes]:
         return self._messages(record.provenance.launch_id, record)
 
     def exchange(self, seen: Observed, provenance: Provenance) -> list[bytes]:
-        asked, answered = by_name(seen.request_headers), by_name(seen.response_headers)
-        separator = FRAME_SEPARATOR if seen.socket else b""
-        bodies = (
-            decoded(b"".join(seen.request), asked.get("content-encoding", "")),
-            decoded(
-                separator.join(piece for _, piece in seen.response), answered.get("content-encoding", "")
-            ),
-        )
-        # What cannot be decoded cannot be redacted, so it is left out.
-        request, response = (body if body and len(body) <= MAX_BODY_BYTES else b"" for body in bodies)
+        return self.plain(Plain(seen, provenance.launch_id), provenance)
+
+    def plain(self, plain: Plain, provenance: Provenance, reduced: bool = False) -> list[bytes]:
+        """With `reduced`, the record is usage-only."""
+        seen, asked, request, response = plain.seen, plain.asked, plain.request, plain.response
+        if reduced:
+            asked = usage_only.headers(asked)
+            request, response = usage_only.request(plain), usage_only.response(plain)
         record = Exchange(
             provenance=provenance,
             method=seen.method,
             url=self.clean(kept_url(seen.url)),
             request_headers=kept_headers(asked, self.clean),
             status=seen.status,
-            response_headers=kept_headers(answered, self.clean),
+            response_headers=kept_headers(plain.answered, self.clean),
             started_at=_moment(seen.started),
             first_token_at=_first_token(seen),
             ended_at=_moment(seen.ended),
             ending=seen.ending,
             socket=seen.socket,
-            omitted=seen.omitted,
+            omitted="usage_only" if reduced else plain.omitted,
         )
-        if None in bodies:
-            record.omitted = "undecodable"
-        if any(body and len(body) > MAX_BODY_BYTES for body in bodies):
-            record.omitted = "too_large"
-        session, patch = session_of(asked, request) or provenance.launch_id, b""
+        patch = b""
         if request:
             record.request, patch = self.chains.encode(
-                session, thread_hint(asked), self._seq, request, seen.started
+                plain.session, thread_hint(asked), self._seq, request, seen.started
             )
-        return self._messages(session, record, self._redactor.stream(response), patch)
+        return self._messages(plain.session, record, self._redactor.stream(response), patch)
 
     def _messages(
-        self, session: str, record: Record, response: bytes = b"", patch: bytes = b""
+        self, session: str, record: Captured, response: bytes = b"", patch: bytes = b""
     ) -> list[bytes]:
         head = codec.Head(
             user=self._user,

@@ -9,12 +9,18 @@ from .redact import Redacted, Redactor
 
 RESTART_S = 3600  # bounds what one missing record can take with it
 MEMORY_BYTES = 128 * 2**20
+OVERHEAD_BYTES = 160  # Python's, for each small object
 
 
 class Base(NamedTuple):
     seq: int
     thread: str | None
     body: Redacted
+
+    @property
+    def size(self) -> int:
+        original, clean, spans = self.body.original, self.body.clean, self.body.spans
+        return len(original) + len(clean) * (clean is not original) + OVERHEAD_BYTES * (4 + len(spans))
 
 
 @dataclass
@@ -26,7 +32,7 @@ class Chain:
 
     @property
     def size(self) -> int:
-        return sum(len(base.body.original) for base in self.slots.values())
+        return sum(base.size for base in self.slots.values())
 
     def closest(self, body: bytes) -> tuple[int, int | None]:
         """The most bytes that the body shares with one slot, and that slot."""

@@ -1,43 +1,60 @@
 """Takes exchanges from the relay and records them in a thread. Nothing here can fail a call."""
 
+import dataclasses
 import os
 import queue
+import sqlite3
 import threading
 import time
+from collections.abc import Callable
 from pathlib import PurePath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from ..topics.errors import UserError
 from ..topics.settings import Settings
+from .gaps import GapNote
 from .observed import Observed
 
 if TYPE_CHECKING:
     from .writer import Writer
 
-QUEUE_BYTES = 512 * 2**20
-SPOOL_WAIT_S = 30  # at exit, for the local disk
-SHIP_WAIT_S = 3  # at exit, for the broker
+QUEUE_BYTES = 256 * 2**20
+HEADS_BYTES = 16 * 2**20  # more, for the headers of exchanges that did not fit
+OVERHEAD_BYTES = 128  # Python's, for each header and each piece of a body
+SPOOL_WAIT_S = 15  # at exit, for the local disk
+
+
+class Job(NamedTuple):
+    seen: Observed
+    size: int
+    whole: bool
 
 
 class Recorder:
     def __init__(self, settings: Settings, program: str) -> None:
-        self._queue: queue.SimpleQueue[tuple[Observed, int] | None] = queue.SimpleQueue()
+        self._settings, self._program, self._started = settings, PurePath(program).name, time.time()
+        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._queued_bytes = self._done_bytes = 0  # each has one writing thread, so no lock is needed
-        self._submitted = self._recorded = self._refused = self._failed = 0
+        self._submitted = self._handled = self._refused = self._failed = 0
         self._fault: str | None = None
         self._exit_status: int | None = None
+        self._note = GapNote(settings, os.urandom(12).hex())
         self._writer: Writer | None = None
-        self._thread = threading.Thread(target=self._run, args=(settings, program, time.time()), daemon=True)
+        self._thread = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._thread.start()
 
     def submit(self, seen: Observed) -> None:
-        size = sum(map(len, seen.request)) + sum(len(piece) for _, piece in seen.response)
         self._submitted += 1
-        if self._queued_bytes - self._done_bytes + size > QUEUE_BYTES:
+        job, room = Job(seen, _size(seen), True), QUEUE_BYTES - self._queued_bytes + self._done_bytes
+        if job.size > room:
             self._refused += 1
             self._fault = "capture fell behind"
-            return
-        self._queued_bytes += size
-        self._queue.put((seen, size))
+            head = dataclasses.replace(seen, request=[], response=[])
+            job = Job(head, _size(head), False)
+            if job.size > room + HEADS_BYTES:
+                return
+        self._queued_bytes += job.size
+        self._queue.put(job)
 
     @property
     def trouble(self) -> str | None:
@@ -50,43 +67,53 @@ class Recorder:
         self._exit_status = exit_status
         self._queue.put(None)
         self._thread.join(SPOOL_WAIT_S)
-        if self._fault or self._thread.is_alive() or not self._writer:
-            return self._lost(self._submitted - self._recorded)
-        return self._writer.hand_over(SHIP_WAIT_S)
+        lost, phrases = self._submitted - self._handled, []
+        if self._thread.is_alive():
+            self._fault = self._fault or "the spool is busy"
+            self._note.count(lost)
+        if self._writer:
+            self._attempt(lambda writer: phrases.extend((writer.notice, writer.hand_over())))
+        return "; ".join(filter(None, [self._fault and self._lost(lost), *phrases])) or None
 
     def _lost(self, count: int) -> str:
-        return (
-            f"capture is incomplete ({self._fault or 'the spool is busy'}); exchanges not recorded: {count}"
+        return f"capture is incomplete ({self._fault}); exchanges not recorded: {count}"
+
+    def _run(self) -> None:
+        self._attempt(lambda writer: writer.begin())
+        while job := self._queue.get():
+            self._take(job)
+            self._note.count(self._refused + self._failed)
+            del job  # its bodies need not outlast the wait for the next
+        lost = self._refused + self._failed
+        self._note.close(
+            lost, reported=bool(self._attempt(lambda writer: writer.end(self._exit_status, lost)))
         )
 
-    def _run(self, settings: Settings, program: str, started: float) -> None:
-        def attempt(seen: Observed | None = None) -> bool:
-            try:
-                if self._writer is None:
-                    from .writer import Writer  # slow to import, so not before the child starts
+    def _take(self, job: Job) -> None:
+        if not job.whole:
+            self._attempt(lambda writer: writer.overlook(job.seen))
+        elif self._attempt(lambda writer: writer.exchange(job.seen)) is False:
+            self._failed += 1
+        else:
+            self._handled += 1
+        self._done_bytes += job.size
 
-                    self._writer = Writer(settings, PurePath(program).name, os.getcwd(), started)
-                if seen:
-                    self._writer.exchange(seen)
-            except Exception as error:
-                self._fault = _cause(error)
-                return False
-            return True
-
-        attempt()
-        while job := self._queue.get():
-            recorded = attempt(job[0])
-            self._recorded += recorded
-            self._failed += not recorded
-            self._done_bytes += job[1]
+    def _attempt(self, step: "Callable[[Writer], object]") -> object:
+        """What the step returns, or False if it fails."""
         try:
-            if self._writer:
-                self._writer.end(self._exit_status, self._refused + self._failed)
+            if self._writer is None:
+                from .writer import Writer  # slow to import, so not before the child starts
+
+                self._writer = Writer(self._settings, self._note, self._program, os.getcwd(), self._started)
+            return step(self._writer)
         except Exception as error:
-            self._fault = _cause(error)
+            # Only errors about files and settings are quoted: another one could quote captured text.
+            quotable = isinstance(error, OSError | sqlite3.Error | UserError)
+            self._fault = str(error) if quotable else type(error).__name__
+            return False
 
 
-def _cause(error: Exception) -> str:
-    """Only errors about files and settings are quoted: another one could quote captured text."""
-    quotable = isinstance(error, OSError) or type(error).__module__.endswith(("sqlite3", "topics.errors"))
-    return str(error) if quotable else type(error).__name__
+def _size(seen: Observed) -> int:
+    headers = (text for pair in (*seen.request_headers, *seen.response_headers) for text in pair)
+    parts = (seen.url, *headers, *seen.request, *(piece for _, piece in seen.response))
+    return sum(len(part) + OVERHEAD_BYTES for part in parts)

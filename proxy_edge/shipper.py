@@ -4,6 +4,9 @@ import asyncio
 import contextlib
 import logging
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 from aiokafka.errors import UnknownTopicOrPartitionError
 
@@ -11,67 +14,107 @@ from ..topics.kafka import Outgoing, Publisher, topic_name
 from ..topics.settings import Settings
 from .spool import Spool
 
-RETRY_S = (0.2, 0.5, 1, 2, 5, 10)
-BATCH_TIMEOUT_S = 120  # the idempotent producer would wait for a lost broker for ever
+# The idempotent producer would wait for a lost broker for ever. A stalled batch, the longest pause
+# and a new connection add up to less than a minute.
+RETRY_S = (0.2, 0.5, 1, 2, 5)
+CONNECT_TIMEOUT_S = 10
+BATCH_TIMEOUT_S = 30
+BATCH_BYTES = 2**19  # small enough for a slow uplink to meet that timeout
 
 
 class Shipper:
     """Runs in its own thread, so that no broker can stall capture or exit."""
 
     def __init__(self, settings: Settings) -> None:
-        logging.getLogger("aiokafka").setLevel(logging.CRITICAL + 1)  # stderr belongs to the agent
+        for name in ("aiokafka", "asyncio"):  # stderr belongs to the agent
+            logging.getLogger(name).addHandler(logging.NullHandler())
         self._settings = settings
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(lambda _loop, _context: None)
-        self._wanted = asyncio.Event()
+        self._publisher: Publisher | None = None
         self._progress = threading.Condition()
-        self._asked = self._served = self._failed = 0
+        self._asked = self._taken = self._served = self._failed = self._failures = 0
         self.trouble: str | None = None
-        threading.Thread(target=self._loop.run_until_complete, args=(self._run(),), daemon=True).start()
+        threading.Thread(target=self._run, name="shipper", daemon=True).start()
 
-    def wake(self) -> None:
-        self._asked += 1
-        self._loop.call_soon_threadsafe(self._wanted.set)
+    def wake(self) -> int:
+        with self._progress:
+            self._asked += 1
+            self._progress.notify_all()
+            return self._asked
 
     def drain(self, timeout: float | None, patient: bool = False) -> bool:
         """Whether all that was spooled by now is shipped. Unless patient, one failure ends the wait."""
-        self.wake()
-        asked = self._asked
+        asked = self.wake()
         with self._progress:
             self._progress.wait_for(
                 lambda: self._served >= asked or (self._failed >= asked and not patient), timeout
             )
         return self._served >= asked
 
-    async def _run(self) -> None:
-        failures, publisher, spool = 0, None, None
+    def _run(self) -> None:
         while True:
-            self._wanted.clear()
-            asked = self._asked
-            try:
-                spool = spool or Spool(self._settings)
-                for batch in spool.batches():
-                    async with asyncio.timeout(BATCH_TIMEOUT_S):
-                        if publisher is None:
-                            publisher = Publisher(self._settings)
-                            await publisher.start()
-                        await publisher.publish(Outgoing("raw", each.user, each.message) for each in batch)
-                failures, self.trouble, self._served = 0, None, asked
-            except Exception as error:
-                failures, self.trouble, self._failed = failures + 1, self._explain(error), asked
+            # A loop for each connection: closing it ends whatever tasks a stuck producer leaves.
+            with contextlib.suppress(Exception, asyncio.CancelledError):
+                asyncio.run(self._until_failure())
+            self._wait(RETRY_S[min(self._failures, len(RETRY_S)) - 1])
+
+    def _wait(self, timeout: float | None) -> None:
+        with self._progress:
+            self._progress.wait_for(lambda: self._asked > self._taken, timeout)
+
+    async def _until_failure(self) -> None:
+        asyncio.get_running_loop().set_default_executor(_DaemonThreads())
+        try:
+            while True:
+                self._taken = self._asked
+                await self._ship()
+                with self._progress:
+                    self._failures, self.trouble, self._served = 0, None, self._taken
+                    self._progress.notify_all()
+                await asyncio.to_thread(self._wait, None)
+        except Exception as error:
             with self._progress:
+                self._failures += 1
+                self.trouble, self._failed = self._explain(error), self._taken
                 self._progress.notify_all()
-            if failures and publisher:
-                with contextlib.suppress(Exception):
-                    await asyncio.wait_for(publisher.stop(), 1)
-                publisher = None
-            pause = RETRY_S[min(failures, len(RETRY_S)) - 1] if failures else None
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), pause)
+        finally:
+            publisher, self._publisher = self._publisher, None
+            if publisher:
+                await publisher.abandon()
+
+    async def _ship(self) -> None:
+        if not (spool := Spool.existing(self._settings)):
+            return
+        with spool:
+            for batch in spool.batches(BATCH_BYTES):
+                if self._publisher is None:
+                    self._publisher = Publisher(self._settings)
+                    async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                        await self._publisher.start()
+                        await self._publisher.require("raw")
+                async with asyncio.timeout(BATCH_TIMEOUT_S):
+                    await self._publisher.publish(Outgoing("raw", each.user, each.message) for each in batch)
 
     def _explain(self, error: Exception) -> str:
         if isinstance(error, UnknownTopicOrPartitionError):
             return (
                 f"the topic {topic_name(self._settings, 'raw')} does not exist (`turnlog worker` creates it)"
             )
-        return f"cannot ship to Kafka at {self._settings.kafka} ({str(error) or type(error).__name__})"
+        cause = "no answer" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+        return f"cannot ship to Kafka at {self._settings.kafka} ({cause})"
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """Python joins a pool's threads at exit, so a name lookup that hangs would hold the launch."""
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()
+
+        def call() -> None:
+            try:
+                future.set_result(fn(*args, **kwargs))
+            except Exception as error:
+                future.set_exception(error)
+
+        threading.Thread(target=call, daemon=True).start()
+        return future

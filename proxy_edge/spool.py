@@ -4,16 +4,26 @@ It is a SQLite file, so every terminal of a home can share it, in one order, on 
 Readers need no lock: each goes from the oldest message on, and a message read twice is filed once.
 """
 
+import time
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..topics import sqlite
-from ..topics.errors import TooNew
+from ..topics.errors import TooNew, UserError
 from ..topics.settings import Settings
 
+Mode = Literal["embedded", "team"]
+
 VERSION = 1
+# A record stays in the mode that captured it, whatever variables a later command happens to have.
+FILES: dict[Mode, str] = {"embedded": "spool.db", "team": "team-spool.db"}
 BATCH_BYTES = 4 * 2**20
 BATCH_MESSAGES = 1000
+RESERVE_BYTES = 2**20  # above the cap, for the launch records that report what the cap dropped
+
+
+class SpoolFull(UserError):
+    """The messages would take the spool over its cap."""
 
 
 class Spooled(NamedTuple):
@@ -22,10 +32,24 @@ class Spooled(NamedTuple):
     message: bytes
 
 
+def mode_of(settings: Settings) -> Mode:
+    return "team" if settings.kafka else "embedded"
+
+
+def waiting(settings: Settings, mode: Mode) -> int:
+    """The depth of one mode's spool. Creates nothing."""
+    if not (spool := Spool.existing(settings, mode)):
+        return 0
+    with spool:
+        return spool.depth()
+
+
 class Spool:
-    def __init__(self, settings: Settings) -> None:
-        self._path = settings.private_file("spool.db")
-        self._db = sqlite.connect(self._path)
+    def __init__(self, settings: Settings, mode: Mode | None = None, create: bool = True) -> None:
+        name = FILES[mode or mode_of(settings)]
+        self._path = settings.private_file(name) if create else settings.home / name
+        self._cap_mb = settings.spool_cap_mb
+        self._db = sqlite.connect(self._path, create=False)
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
             raise TooNew(f"{self._path} was written by a later release: upgrade turnlog")
@@ -33,26 +57,46 @@ class Spool:
             self._db.executescript(
                 f"""BEGIN IMMEDIATE;
                 CREATE TABLE IF NOT EXISTS messages (
-                    id INTEGER PRIMARY KEY AUTOINCREMENT, user_id TEXT NOT NULL, message BLOB NOT NULL
+                    id INTEGER PRIMARY KEY AUTOINCREMENT,
+                    user_id TEXT NOT NULL,
+                    spooled_at REAL NOT NULL,
+                    message BLOB NOT NULL
                 );
                 PRAGMA user_version = {VERSION};
                 COMMIT"""
             )
 
-    def append(self, user: str, messages: Sequence[bytes]) -> None:
-        """Returns once all of them are on the disk."""
+    @classmethod
+    def existing(cls, settings: Settings, mode: Mode | None = None) -> "Spool | None":
+        """For readers, which must not bring a deleted home back."""
+        found = (settings.home / FILES[mode or mode_of(settings)]).exists()
+        return cls(settings, mode, create=False) if found else None
+
+    def __enter__(self) -> "Spool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def append(self, user: str, messages: Sequence[bytes], reserve: bool = False) -> None:
+        """Returns once all of them are on the disk. Otherwise it raises, and none is."""
         with self._db:
             self._db.execute("BEGIN IMMEDIATE")
+            if self.size() + sum(map(len, messages)) > self._cap_mb * 2**20 + reserve * RESERVE_BYTES:
+                raise SpoolFull(f"the spool is at its cap of {self._cap_mb} MiB")
             self._db.executemany(
-                "INSERT INTO messages (user_id, message) VALUES (?, ?)", [(user, each) for each in messages]
+                "INSERT INTO messages (user_id, spooled_at, message) VALUES (?, ?, ?)",
+                [(user, time.time(), each) for each in messages],
             )
 
-    def batches(self) -> Iterator[list[Spooled]]:
+    def batches(self, size: int = BATCH_BYTES) -> Iterator[list[Spooled]]:
         """What the spool holds now, oldest first. Asking for the next batch removes the last."""
         (newest,) = self._db.execute("SELECT max(id) FROM messages").fetchone()
-        while batch := self._oldest(newest or 0):
+        while batch := self._oldest(newest or 0, size):
             yield batch
             self._db.execute("DELETE FROM messages WHERE id <= ?", (batch[-1].id,))
+        if newest:
+            sqlite.empty_log(self._db)
 
     def depth(self) -> int:
         return self._db.execute("SELECT count(*) FROM messages").fetchone()[0]
@@ -61,16 +105,23 @@ class Spool:
         query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         return self._db.execute(query).fetchone()[0]
 
+    def oldest_age(self) -> float | None:
+        """How many seconds the oldest message has waited."""
+        row = self._db.execute("SELECT spooled_at FROM messages ORDER BY id LIMIT 1").fetchone()
+        return row and max(0.0, time.time() - row[0])
+
     def close(self) -> None:
         self._db.close()
 
-    def _oldest(self, up_to: int) -> list[Spooled]:
+    def _oldest(self, up_to: int, enough: int) -> list[Spooled]:
         batch, size = [], 0
-        rows = self._db.execute("SELECT * FROM messages WHERE id <= ? ORDER BY id", (up_to,))
+        rows = self._db.execute(
+            "SELECT id, user_id, message FROM messages WHERE id <= ? ORDER BY id", (up_to,)
+        )
         for row in rows:
             batch.append(Spooled(*row))
             size += len(batch[-1].message)
-            if size >= BATCH_BYTES or len(batch) == BATCH_MESSAGES:
+            if size >= enough or len(batch) == BATCH_MESSAGES:
                 break
         rows.close()
         return batch

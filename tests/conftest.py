@@ -11,6 +11,14 @@ from local_cluster import LocalCluster  # noqa: E402
 from team import Team  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def no_courier_outlives_its_test(tmp_path):
+    """A background shipper ends when its ticket is gone, as when its home is deleted."""
+    yield
+    for ticket in tmp_path.rglob("shipper.ticket"):
+        ticket.unlink()
+
+
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """The servers behind `kafka` and `postgres`. Each starts when a test first asks for it."""

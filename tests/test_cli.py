@@ -353,10 +353,10 @@ def test_a_database_that_cannot_be_used_is_explained(fresh, tmp_path, database_u
     assert fresh("usage").refuses("not a database")
 
 
-def spooled(home):
+def spooled(home, **variables):
     tape = Tape()
     ask(tape, "chat")
-    spool = Spool(Settings({"TURNLOG_HOME": str(home)}))
+    spool = Spool(Settings({"TURNLOG_HOME": str(home), **variables}))
     spool.append(USER, tape.messages)
     return contextlib.closing(spool)
 
@@ -369,7 +369,7 @@ def test_flush_and_any_query_process_the_spool(fresh, tmp_path, command):
 
 
 def test_flush_keeps_what_the_broker_does_not_take(embedded):
-    with spooled(embedded.home) as spool, socket.socket() as closed:
+    with spooled(embedded.home, TURNLOG_KAFKA="any") as spool, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         broker = {"TURNLOG_KAFKA": f"127.0.0.1:{closed.getsockname()[1]}"}
         done = embedded.run("flush", "--timeout", 1, env=broker, check=False)

@@ -1,12 +1,19 @@
 """The topics, and the connection to Kafka. Every message is keyed by its user."""
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import AsyncIterator, Iterable
 from typing import Literal, NamedTuple, get_args
 
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import TopicAlreadyExistsError, for_code
+from aiokafka.errors import (
+    KafkaConnectionError,
+    TopicAlreadyExistsError,
+    TopicAuthorizationFailedError,
+    UnknownTopicOrPartitionError,
+    for_code,
+)
 
 from .errors import UserError
 from .settings import Settings
@@ -23,6 +30,10 @@ class Outgoing(NamedTuple):
 
 def topic_name(settings: Settings, topic: Topic) -> str:
     return f"{settings.topic_prefix}.{topic}"
+
+
+def consumer_group(settings: Settings) -> str:
+    return f"{settings.topic_prefix}-worker"
 
 
 def servers(settings: Settings) -> list[str]:
@@ -48,6 +59,19 @@ class Publisher:
     async def stop(self) -> None:
         await self._producer.stop()
 
+    async def abandon(self) -> None:
+        """Hangs up. `stop` would wait for a lost broker to take what was sent."""
+        await asyncio.wait_for(self._producer.client.close(), 1)
+
+    async def require(self, topic: Topic) -> None:
+        """Fails at once if the topic is missing. `publish` would wait 40 s for it."""
+        name, client = topic_name(self._settings, topic), self._producer.client
+        if not await client.add_topic(name):
+            raise KafkaConnectionError("no metadata")
+        if not client.cluster.partitions_for_topic(name):
+            refused = name in client.cluster.unauthorized_topics
+            raise TopicAuthorizationFailedError(name) if refused else UnknownTopicOrPartitionError(name)
+
     async def publish(self, messages: Iterable[Outgoing]) -> None:
         """Returns once the broker holds every message."""
         deliveries = [
@@ -57,6 +81,49 @@ class Publisher:
             for topic, user, value, headers in messages
         ]
         await asyncio.gather(*deliveries)
+
+
+class Inspector:
+    """Reads offsets, and changes nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.admin = AIOKafkaAdminClient(bootstrap_servers=servers(settings), client_id="turnlog")
+        self.reader = AIOKafkaConsumer(bootstrap_servers=servers(settings), client_id="turnlog")  # pyright: ignore[reportArgumentType]
+
+    async def spans(self, topic: Topic) -> dict[TopicPartition, range]:
+        """The offsets that each partition holds."""
+        name = topic_name(self._settings, topic)
+        [described] = await self.admin.describe_topics([name])
+        if not (partitions := [TopicPartition(name, each["partition"]) for each in described["partitions"]]):
+            return {}
+        starts, ends = (
+            await self.reader.beginning_offsets(partitions),
+            await self.reader.end_offsets(partitions),
+        )
+        return {each: range(starts[each], ends[each]) for each in partitions}
+
+    async def lag(self) -> dict[str, int]:
+        """For each topic that workers read, the messages that they have not committed."""
+        commits = await self.admin.list_consumer_group_offsets(consumer_group(self._settings))
+        done = {partition: commit.offset for partition, commit in commits.items()}
+        lags = {}
+        for topic in ("raw", "items", "usage", "calls"):
+            spans = (await self.spans(topic)).items()
+            lags[topic] = sum(len(range(max(span.start, done.get(tp, 0)), span.stop)) for tp, span in spans)
+        return lags
+
+
+@contextlib.asynccontextmanager
+async def inspecting(settings: Settings) -> AsyncIterator[Inspector]:
+    inspector = Inspector(settings)
+    try:
+        await inspector.admin.start()
+        await inspector.reader.start()
+        yield inspector
+    finally:
+        await inspector.admin.close()
+        await inspector.reader.stop()
 
 
 async def create_missing_topics(settings: Settings) -> None:

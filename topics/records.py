@@ -26,12 +26,28 @@ class Provenance(BaseModel):
 
 class Record(BaseModel):
     kind: ClassVar[str]
+
+
+class Forget(Record):
+    """Erases the session in its head. It travels with the records, so that a rebuild obeys it too."""
+
+    kind = "forget"
+    whole_user: bool = False  # then it erases every session that had begun by its time
+
+
+class Retry(Record):
+    """Has the session in its head folded anew."""
+
+    kind = "retry"
+
+
+class Captured(Record):
     # Each record repeats it, so that a session outlives its launch record in the topic.
     provenance: Provenance
     started_at: AwareDatetime
 
 
-class LaunchRecord(Record):
+class LaunchRecord(Captured):
     """Written when a launch starts, and again, complete, when it ends."""
 
     kind = "launch"
@@ -43,7 +59,7 @@ class LaunchRecord(Record):
     gaps: Integer = 0  # exchanges that were relayed and not recorded
 
 
-class Exchange(Record):
+class Exchange(Captured):
     """One HTTP exchange or one turn of a socket. Its two bodies travel beside it."""
 
     kind = "exchange"
@@ -56,8 +72,10 @@ class Exchange(Record):
     ended_at: AwareDatetime
     ending: Literal["complete", "client_abort", "upstream_abort"]
     socket: str | None = None
-    omitted: Literal["too_large", "binary", "undecodable"] | None = None
+    # Why a body is missing. With `usage_only` both are there, reduced to ids, labels and counts.
+    omitted: Literal["too_large", "binary", "undecodable", "usage_only"] | None = None
     request: Delta | None = None
 
 
-KINDS: dict[str, type[Record]] = {record.kind: record for record in (LaunchRecord, Exchange)}
+KINDS: dict[str, type[Record]] = {record.kind: record for record in (LaunchRecord, Exchange, Forget, Retry)}
+ORDERS = {Forget.kind, Retry.kind}  # carried out on arrival, and not archived

@@ -26,8 +26,22 @@ DEFAULTS: dict[str, Any] = {
     "topic_retention_days": 30,
     "labels": {},
     "redact": [],
+    "exclude": [],
+    "usage_only": False,
+    "spool_cap_mb": 1024,
+    "exit_wait_s": 3,
     "prices": {},
 }
+KINDS = {
+    str: "a quoted string",
+    int: "a whole number",
+    bool: "true or false",
+    dict: "a table",
+    list: "a list",
+}
+SWITCHES = {"1": True, "true": True, "0": False, "false": False}
+# What parts a list in a variable. Its entries add to the file's, so no variable can undo a protection.
+SEPARATORS = {"redact": r"\r?\n", "exclude": rf"\r?\n|{os.pathsep}"}
 
 
 class Settings:
@@ -39,12 +53,19 @@ class Settings:
     topic_retention_days: int
     labels: dict[str, Any]
     redact: list[str]
+    exclude: list[str]
+    usage_only: bool
+    spool_cap_mb: int
+    exit_wait_s: int
     prices: dict[str, Any]
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
         self.home = Path(environ.get("TURNLOG_HOME") or "~/.turnlog").expanduser().absolute()
         self.config_file = self.home / "config.toml"
         values = DEFAULTS | _from_file(self.config_file) | _from_environment(environ)
+        for name, separator in SEPARATORS.items():
+            entries = re.split(separator, environ.get(f"TURNLOG_{name.upper()}", ""))
+            values[name] = [*values[name], *filter(str.strip, entries)]
         self._named_user: str = values.pop("user")
         vars(self).update(values)
 
@@ -89,8 +110,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         if name not in DEFAULTS:
             raise UserError(f"{path}: unknown setting {name!r}; the settings are {', '.join(DEFAULTS)}")
         if type(value) is not (wanted := type(DEFAULTS[name])):
-            kind = {str: "a quoted string", int: "a whole number", dict: "a table", list: "a list"}[wanted]
-            raise UserError(f"{path}: {name} must be {kind}")
+            raise UserError(f"{path}: {name} must be {KINDS[wanted]}")
     return values
 
 
@@ -99,6 +119,11 @@ def _from_environment(environ: Mapping[str, str]) -> dict[str, Any]:
     for name, default in DEFAULTS.items():
         variable = f"TURNLOG_{name.upper()}"
         if not (text := environ.get(variable, "").strip()) or isinstance(default, dict | list):
+            continue
+        if isinstance(default, bool):
+            if text.lower() not in SWITCHES:
+                raise UserError(f"{variable} must be true or false, not {text!r}")
+            values[name] = SWITCHES[text.lower()]
             continue
         if isinstance(default, int) and not re.fullmatch(r"-?[0-9]+", text):
             raise UserError(f"{variable} must be a whole number, not {text!r}")

@@ -1,16 +1,25 @@
 """Opens a SQLite file that several turnlog processes share."""
 
+import os
 import sqlite3
 import time
 from pathlib import Path
+from urllib.parse import quote
 
 LOCK_WAIT_S = 120
+LOG_WAIT_MS = 200
 
 
-def connect(path: Path) -> sqlite3.Connection:
-    connection = sqlite3.connect(
-        path, timeout=LOCK_WAIT_S, isolation_level=None, detect_types=sqlite3.PARSE_DECLTYPES
+def open_file(path: Path, wait: float, create: bool) -> sqlite3.Connection:
+    """In autocommit mode. `wait` is the number of seconds that a statement waits for a lock."""
+    name = path if create else f"file:{quote(os.fsencode(path))}?mode=rw"
+    return sqlite3.connect(
+        name, timeout=wait, isolation_level=None, detect_types=sqlite3.PARSE_DECLTYPES, uri=not create
     )
+
+
+def connect(path: Path, create: bool = True) -> sqlite3.Connection:
+    connection = open_file(path, LOCK_WAIT_S, create)
     deadline = time.monotonic() + LOCK_WAIT_S
     while True:
         try:
@@ -24,4 +33,14 @@ def connect(path: Path) -> sqlite3.Connection:
                 raise
             time.sleep(0.01)
     connection.execute("PRAGMA synchronous = FULL")
+    connection.execute("PRAGMA secure_delete = ON")
     return connection
+
+
+def empty_log(connection: sqlite3.Connection) -> None:
+    """Deleted rows linger in the write-ahead log. If it is in use, a later call or close clears it."""
+    connection.execute(f"PRAGMA busy_timeout = {LOG_WAIT_MS}")
+    try:
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {LOCK_WAIT_S * 1000}")

@@ -1,0 +1,86 @@
+"""The shipper that stays behind while records wait for the broker.
+
+The lock keeps it to one for each home. The ticket names the one that is wanted: a courier leaves
+when its ticket is replaced, as after a change of broker, or is deleted along with the home.
+"""
+
+import contextlib
+import os
+import sqlite3
+import sys
+import time
+from collections.abc import Iterator
+
+from ..topics import sqlite
+from ..topics.settings import Settings
+from . import gaps
+from .detached import detach
+from .spool import waiting
+
+LOCK, TICKET = "shipper.lock", "shipper.ticket"
+POLL_S = 0.5
+
+
+def leave_behind(settings: Settings) -> bool:
+    """Sees that a courier runs for these settings. False if none can be started."""
+    target = f"{settings.kafka} {settings.topic_prefix} "
+    try:
+        if not (_ticket(settings).startswith(target) and is_running(settings)):
+            ticket = target + os.urandom(8).hex()
+            settings.private_file(LOCK)
+            settings.private_file(TICKET).write_text(ticket, "utf-8")
+            detach(settings, "turnlog.proxy_edge.courier", ticket)
+    except OSError:
+        return False
+    return True
+
+
+def is_running(settings: Settings) -> bool:
+    try:
+        with _locked(settings, 0.05):  # waits out another process that only looks
+            return False
+    except sqlite3.OperationalError as error:
+        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+
+
+def _ticket(settings: Settings) -> str:
+    try:
+        return (settings.home / TICKET).read_text("utf-8")
+    except (OSError, ValueError):
+        return ""
+
+
+@contextlib.contextmanager
+def _locked(settings: Settings, wait: float) -> Iterator[None]:
+    """SQLite's lock works on every platform, and the system frees it when its holder dies."""
+    with contextlib.closing(sqlite.open_file(settings.home / LOCK, wait, create=False)) as lock:
+        lock.execute("PRAGMA journal_mode = OFF")
+        lock.execute("BEGIN EXCLUSIVE")
+        yield
+
+
+def _serve(settings: Settings, ticket: str) -> None:
+    def wanted() -> bool:
+        if _ticket(settings) != ticket:
+            return False
+        try:
+            return bool(waiting(settings, "team") or gaps.report(settings))
+        except sqlite3.OperationalError:  # a full disk passes
+            return True
+
+    shipper = None
+    # Asked again without the lock: a launch that saw the lock held has left its records to this process.
+    while wanted():
+        with contextlib.suppress(sqlite3.OperationalError), _locked(settings, POLL_S):
+            from .shipper import Shipper
+
+            shipper = shipper or Shipper(settings)
+            while wanted():
+                if not shipper.trouble:  # after a failure it keeps its own pace
+                    shipper.wake()
+                time.sleep(POLL_S)
+        time.sleep(POLL_S / 10)
+
+
+if __name__ == "__main__":
+    _serve(Settings(), sys.argv[1])

@@ -1,0 +1,46 @@
+"""The state of capture on this machine."""
+
+import sqlite3
+from typing import Any
+
+from ..topics.errors import UserError
+from ..topics.settings import Settings
+from . import courier, gaps
+from .privacy import Privacy
+from .spool import FILES, Spool, mode_of, waiting
+
+
+def laptop_status(settings: Settings) -> dict[str, Any]:
+    """Creates nothing. A value that cannot be read is None, and `problems` says why."""
+    mode, privacy, problems = mode_of(settings), Privacy(settings), []
+    status: dict[str, Any] = {
+        "mode": mode,
+        "spool_messages": None,
+        "spool_bytes": None,
+        "spool_cap_bytes": settings.spool_cap_mb * 2**20,
+        "spool_oldest_age_s": None,
+        "other_mode_messages": None,
+        "gaps": gaps.total(settings),
+        "paused": None,
+        "usage_only": settings.usage_only,
+        "shipper_running": courier.is_running(settings),
+        "problems": problems,
+    }
+    try:
+        if spool := Spool.existing(settings):
+            with spool:
+                status["spool_messages"], status["spool_bytes"] = spool.depth(), spool.size()
+                status["spool_oldest_age_s"] = spool.oldest_age()
+        else:
+            status["spool_messages"] = status["spool_bytes"] = 0
+        status["other_mode_messages"] = sum(waiting(settings, other) for other in FILES if other != mode)
+    except (OSError, sqlite3.Error, UserError) as error:
+        problems.append(f"the spool cannot be read: {error}")
+    try:
+        status["paused"] = privacy.is_paused()
+        if doubt := privacy.doubt():
+            status["usage_only"] = True
+            problems.append(doubt)
+    except UserError as error:
+        problems.append(str(error))
+    return status
