@@ -5,7 +5,7 @@ Stock Faust can lose records, and each setting here closes one way:
   come from `noack_take()`, are acked in order by hand, and an error ends the process.
 - Its producer ignores failed sends. So handlers publish through `topics.kafka.Publisher`.
 - It drops records that were fetched during a rebalance, then seeks back only where a commit exists.
-  So `RewindingConsumer` also seeks on partitions that have none.
+  So the consumer also seeks on partitions that have none.
 - With any table declared, flow resumes before that seek. So there are no tables.
 """
 
@@ -14,17 +14,16 @@ import contextlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import faust
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 
 from ..topics.errors import UserError
-from ..topics.kafka import Topic, servers, topic_name
+from ..topics.kafka import Topic, consumer_group, servers, topic_name
 from ..topics.settings import Settings
-
-Handler = Callable[[list[bytes]], Awaitable[None]]
+from . import metrics
 
 BATCH = 100  # buffers count messages, and a message can have 1 MB
 BATCH_WAIT_S = 0.05
@@ -33,18 +32,49 @@ CLOSE_WAIT_S = 2
 log = logging.getLogger("turnlog.worker")
 
 
-class RewindingConsumer(driver.Consumer):
-    logger = driver.logger
-
-    async def seek_to_committed(self) -> Mapping[TP, int]:
-        committed = await super().seek_to_committed()
-        if fresh := [tp for tp, offset in committed.items() if offset is None or offset < 0]:
-            await self.seek_wait(await self.earliest_offsets(*fresh))
-        return committed
+class Incoming(NamedTuple):
+    partition: int
+    offset: int
+    value: bytes
 
 
-class Transport(driver.Transport):
-    Consumer = RewindingConsumer
+Handler = Callable[[list[Incoming]], Awaitable[None]]
+Job = Callable[[], Awaitable[None]]
+
+
+class Plan(NamedTuple):
+    agents: dict[tuple[Topic, ...], Handler]
+    tasks: list[Job]  # they run for as long as the worker
+    raw_offsets: Callable[[], Awaitable[dict[int, int]]]  # where the database's archive ends
+    closers: list[Job]
+
+
+def _transport(raw_topic: str, plan: Plan) -> type[driver.Transport]:
+    class RewindingConsumer(driver.Consumer):
+        logger = driver.logger
+
+        async def seek_to_committed(self) -> Mapping[TP, int]:
+            """An empty or restored database lacks records that were committed. They are read again."""
+            committed, filed = await super().seek_to_committed(), await plan.raw_offsets()
+            if not committed:
+                return committed
+            starts = {}
+            for tp, earliest in (await self.earliest_offsets(*committed)).items():
+                start = max(committed[tp] or 0, 0)
+                if tp.topic == raw_topic:
+                    start = min(start, filed.get(tp.partition, 0))
+                    if start < earliest:
+                        log.warning(
+                            "%s no longer holds offsets %s to %s, never filed", tp, start, earliest - 1
+                        )
+                starts[tp] = max(start, earliest)
+            await self.seek_wait(starts)
+            return starts
+
+    class Transport(driver.Transport):
+        Consumer = RewindingConsumer
+
+    return Transport
 
 
 class App(faust.App):
@@ -52,15 +82,10 @@ class App(faust.App):
         """They would hold only tables."""
 
 
-def run(
-    settings: Settings,
-    loop: asyncio.AbstractEventLoop,
-    handlers: dict[tuple[Topic, ...], Handler],
-    close: Callable[[], Awaitable[None]],
-) -> None:
-    """Runs one agent for each handler, until a signal ends the process."""
+def run(settings: Settings, loop: asyncio.AbstractEventLoop, plan: Plan) -> None:
+    """Runs until a signal ends the process."""
     app = App(
-        f"{settings.topic_prefix}-worker",
+        consumer_group(settings),
         broker=[f"kafka://{server}" for server in servers(settings)],
         loop=loop,
         key_serializer="raw",
@@ -78,33 +103,53 @@ def run(
         stream_buffer_maxsize=2 * BATCH,
         worker_redirect_stdouts=False,
     )
-    app.transport = Transport(app.conf.broker_consumer, app)
-    for topics, handler in handlers.items():
-        source = app.topic(*(topic_name(settings, topic) for topic in topics))
-        app.agent(source, name="-".join(topics), concurrency=1)(_agent(handler))
+    app.transport = _transport(topic_name(settings, "raw"), plan)(app.conf.broker_consumer, app)
+    for topics, handler in plan.agents.items():
+        source, name = app.topic(*(topic_name(settings, topic) for topic in topics)), "-".join(topics)
+        app.agent(source, name=name, concurrency=1)(_agent(name, handler))
 
     @app.task
-    async def announce(*_: Any) -> None:
+    async def beside_the_agents(*_: Any) -> None:
         log.info("worker is ready")
+        try:
+            await asyncio.gather(*(task() for task in plan.tasks))
+        except Exception as error:
+            _stop(error)
 
     class Worker(faust.Worker):
         async def on_shutdown(self) -> None:
-            with contextlib.suppress(TimeoutError):  # what was not delivered was not acked
-                await asyncio.wait_for(close(), CLOSE_WAIT_S)
+            for close in plan.closers:
+                with contextlib.suppress(TimeoutError):  # what was not delivered was not acked
+                    await asyncio.wait_for(close(), CLOSE_WAIT_S)
 
-    Worker(app, loop=loop, override_logging=False, quiet=True).execute_from_commandline()
+    status = 1
+    try:
+        Worker(app, loop=loop, override_logging=False, quiet=True).execute_from_commandline()
+    except SystemExit as ending:
+        status = int(bool(ending.code or app.crash_reason))
+    finally:
+        os._exit(status)  # a normal exit would wait for threads that may never hear from a server
 
 
-def _agent(handler: Handler) -> Callable[[Any], Awaitable[None]]:
+def _agent(name: str, handler: Handler) -> Callable[[Any], Awaitable[None]]:
     async def agent(stream: Any) -> None:
         batches = stream.noack_take(BATCH, within=BATCH_WAIT_S)  # if it were collected, acks would resume
         try:
             async for events in batches:
-                await handler([event.message.value or b"" for event in events])
+                messages = [event.message for event in events]
+                with metrics.BATCH_SECONDS.labels(name).time():
+                    await handler(
+                        [Incoming(each.partition, each.offset, each.value or b"") for each in messages]
+                    )
                 for event in events:
                     await stream.ack(event)
+                metrics.MESSAGES.labels(name).inc(len(events))
         except Exception as error:
-            log.critical("stopping: %s", error, exc_info=not isinstance(error, UserError))
-            os._exit(1)
+            _stop(error)
 
     return agent
+
+
+def _stop(error: Exception) -> NoReturn:
+    log.critical("stopping: %s", error, exc_info=not isinstance(error, UserError))
+    os._exit(1)

@@ -1,88 +1,153 @@
-"""From raw messages to rows: files them, and folds each into its session. Both runners use it."""
+"""From raw messages to rows. Both runners use it.
 
-from collections import OrderedDict
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import partial
-from itertools import chain
+Every method runs inside a transaction and returns changes. Those marked as stored are already in
+the tables, and the caller delivers the rest. If the transaction or that delivery fails, the
+pipeline's cache is ahead of the truth and the pipeline must be discarded.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from itertools import groupby
 from typing import NamedTuple
 
-import xxhash
-
-from ..sinks import archive, tables
-from ..sinks.anchors import Anchors
+from ..sinks import archive, erasure, folds, generations, tables
+from ..sinks.archive import Filed, Message
 from ..sinks.database import Database
-from ..sinks.tables import DeadLetter
+from ..sinks.generations import Generation
+from ..sinks.tables import Unreadable
 from ..topics import codec
 from ..topics.errors import BadRecord
+from ..topics.records import ORDERS, Forget
 from ..topics.rows import Changes
-from .ids import row_id
-from .session import Outcome, SessionFold
+from . import overview
+from .cost import priced
+from .folding import CACHE_BYTES, Cache, Folding
+from .pricing import Prices
 
-CACHE_BYTES = 128 * 2**20
+EXPIRY_BATCH = 50  # sessions
 
 
 class Processed(NamedTuple):
-    changes: list[Changes]  # their calls are unpriced
-    dead: list[DeadLetter]
-
-
-@dataclass
-class Cached:
-    fold: SessionFold
-    ordinal: int = 0  # of the last record in it
-    size: int = 0
+    changes: list[Changes]
+    unreadable: list[Unreadable]
 
 
 class Pipeline:
-    """Session state is only a cache: what is missing from it is folded again from the archive."""
-
-    def __init__(self, cache_bytes: int = CACHE_BYTES) -> None:
-        self._cache: OrderedDict[tuple[int, str, str], Cached] = OrderedDict()
-        self._size, self._limit = 0, cache_bytes
+    def __init__(self, prices: Prices, cache_bytes: int = CACHE_BYTES) -> None:
+        self._prices, self.cache = prices, Cache(cache_bytes)
 
     def process(self, db: Database, messages: Iterable[bytes]) -> Processed:
-        """Inside a transaction. Unless it commits and the changes are delivered, discard this pipeline."""
-        done, readable = Processed([], []), []
+        """Files messages from the spool or the raw topic, and folds them into each generation."""
+        done, readable, orders = Processed([], []), [], []
         for message in messages:
             try:
-                readable.append(archive.Message(*codec.split(message), message))
+                head, piece = codec.split(message)
+                if head.kind in ORDERS:
+                    orders.append((head, codec.decode(head, piece).record))
+                else:
+                    readable.append(Message(head, piece, message))
             except BadRecord as error:
-                done.dead.append(unreadable(message, error))
-        generation = tables.live_generation(db)
-        anchors = Anchors(db, generation)
-        for filed in archive.file(db, readable):
-            user, record_id = filed.head.user, filed.head.record_id
-            outcome = self._fold(db, anchors, generation, filed)
-            anchors.add(user, filed.position, outcome.anchors)
-            if rows := list(outcome.rows.values()):
-                changes = Changes.model_construct(
-                    generation=generation, user_id=user, revision=filed.position, rows=rows
-                )
-                done.changes.append(changes)
-            if outcome.fault:
-                done.dead.append(DeadLetter(row_id(user, record_id), user, record_id, outcome.fault, None))
-        anchors.flush()
-        tables.write_dead_letters(db, done.dead)
+                done.unreadable.append(Unreadable(str(error), message))
+        tables.write_unreadable(db, done.unreadable)
+        active = generations.hold(db)
+        # Sorted, so that two workers lock users in one order.
+        for user, theirs in groupby(sorted(readable, key=lambda m: m.head.user), lambda m: m.head.user):
+            archive.lock_user(db, user)
+            filed = archive.file(db, user, erasure.admitted(db, user, list(theirs)))
+            for generation in filter(_is_ours, active):
+                with _folding(db, self.cache, generation, user) as folding:
+                    for record in filed:
+                        if record.position <= folding.cursor + 1 and _is_readable(record):
+                            # A promotion must never show fewer rows, so only the live generation's travel.
+                            done.changes.extend(self._store(db, folding.fold(record), not generation.live))
+        for head, order in orders:
+            archive.lock_user(db, head.user)
+            if isinstance(order, Forget):
+                done.changes.extend(self._forget(db, active, head, order))
+            else:
+                done.changes.extend(self._remake(db, active, head.user, refold=[head.session]))
         return done
 
-    def _fold(self, db: Database, anchors: Anchors, generation: int, filed: archive.Filed) -> Outcome:
-        user, session = filed.head.user, filed.head.session
-        key = generation, user, session
-        cached = self._cache[key] = self._cache.pop(key, None) or Cached(SessionFold(user, session))
-        outcome = Outcome()
-        if filed.ordinal <= cached.ordinal:  # a repeat of a record whose rows were delivered
-            return outcome
-        missed = archive.session_records(db, user, session, range(cached.ordinal + 1, filed.ordinal))
-        for each in chain(missed, [filed]):
-            outcome = cached.fold.fold(each.head, each.payload, partial(anchors.find, user, each.position))
-        size = cached.fold.size
-        self._size += size - cached.size
-        cached.ordinal, cached.size = filed.ordinal, size
-        while self._size > self._limit and len(self._cache) > 1:
-            self._size -= self._cache.popitem(last=False)[1].size
-        return outcome
+    def catch_up(self, db: Database, generation_id: int, user: str) -> list[Changes] | None:
+        """Folds a few more of the user's archived records. None if there is no more to do here."""
+        generation = next((each for each in generations.hold(db) if each.id == generation_id), None)
+        if not generation or generation.paused or not _is_ours(generation):
+            return None
+        last, changes = archive.lock_user(db, user), []
+        with _folding(db, self.cache, generation, user) as folding:
+            records = archive.next_records(db, user, folding.cursor)
+            for record in records:
+                if not _is_readable(record):
+                    break
+                changes += folding.fold(record)
+            if not records:  # the last ones were erased
+                folding.cursor = last
+        return self._store(db, changes, True) or None
+
+    def expire(self, db: Database, before: datetime) -> list[Changes] | None:
+        """Erases a few sessions that have had no record since `before`. None if there are none."""
+        active = generations.hold(db)
+        if (user := erasure.idle_user(db, before)) is None:
+            return None
+        archive.lock_user(db, user)
+        sessions = erasure.idle_sessions(db, before, user, EXPIRY_BATCH)
+        for session in sessions:
+            erasure.ban(db, user, session, before)
+        return self._remake(db, active, user, erase=sessions)
+
+    def _forget(
+        self, db: Database, active: list[Generation], head: codec.Head, order: Forget
+    ) -> list[Changes]:
+        sessions = [head.session]
+        if order.whole_user:
+            erasure.ban(db, head.user, erasure.EVERY_SESSION, head.at)
+            sessions = erasure.sessions_begun_by(db, head.user, head.at)
+        for session in sessions:
+            erasure.ban(db, head.user, session, None)
+        return self._remake(db, active, head.user, erase=sessions)
+
+    def _remake(
+        self,
+        db: Database,
+        active: list[Generation],
+        user: str,
+        erase: Iterable[str] = (),
+        refold: Iterable[str] = (),
+    ) -> list[Changes]:
+        """Forks are folded anew too: their rows point into their origin's."""
+        heirs, changes = folds.heirs(db, user, [*erase, *refold]), []
+        for session in erase:
+            erasure.erase(db, user, session)
+        for generation in active:
+            with _folding(db, self.cache, generation, user) as folding:
+                changes += map(folding.drop, erase)
+                changes += self._store(db, folding.refold([*refold, *heirs]), True)
+        return changes
+
+    def _store(self, db: Database, batch: Iterable[Changes], everything: bool) -> list[Changes]:
+        done = [
+            priced(self._prices, each).model_copy(update={"stored": True})
+            if everything or each.stored
+            else each
+            for each in batch
+        ]
+        tables.write(db, tables.still_current(db, [each for each in done if each.stored]))
+        return done
 
 
-def unreadable(message: bytes, error: BadRecord) -> DeadLetter:
-    return DeadLetter(xxhash.xxh3_128_hexdigest(message), None, None, str(error), message)
+@contextlib.contextmanager
+def _folding(db: Database, cache: Cache, generation: Generation, user: str) -> Iterator[Folding]:
+    folding = Folding(db, cache, generation.id, user, generations.cursor(db, generation.id, user))
+    yield folding
+    folding.anchors.flush()
+    generations.move_cursor(db, generation.id, user, folding.cursor)
+
+
+def _is_ours(generation: Generation) -> bool:
+    return generation.live or generation.parser_version <= overview.PARSER_VERSION
+
+
+def _is_readable(record: Filed) -> bool:
+    """A later format stays in the archive, and its user's cursor waits there for a newer worker."""
+    return record.head.version <= codec.VERSION

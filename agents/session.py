@@ -9,7 +9,7 @@ from ..topics.bases import Bases
 from ..topics.errors import BadRecord
 from ..topics.jsontext import as_object
 from ..topics.records import KINDS, Exchange, LaunchRecord
-from ..topics.rows import Anchor, AnyRow, Call, Drift, Launch
+from ..topics.rows import Anchor, AnyRow, Call, Drift, Fault, Launch
 from . import calls
 from .conversation import Attempt, Find
 from .identity import Identity, client_of
@@ -30,7 +30,6 @@ MAX_DRIFT_KINDS = 200
 class Outcome:
     rows: dict[tuple[str, str], AnyRow] = field(default_factory=dict)  # the last state of each
     anchors: list[Anchor] = field(default_factory=list)
-    fault: str | None = None  # why the record was used in part, or not at all
 
 
 class Chain(NamedTuple):
@@ -73,9 +72,9 @@ class SessionFold:
             elif isinstance(record, Exchange):
                 self._exchange(head, record, response, patch, find)
         except BadRecord as error:
-            outcome.fault = str(error)
+            self._fault(head, str(error))
         except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-            outcome.fault = f"the parser failed with {type(error).__name__}: {str(error)[:200]}"
+            self._fault(head, f"the parser failed: {error!r}")
         return outcome
 
     def _emit(self, row: AnyRow | Anchor) -> None:
@@ -83,6 +82,12 @@ class SessionFold:
             self._outcome.anchors.append(row)
         else:
             self._outcome.rows[row.table, row.id] = row
+
+    def _fault(self, head: codec.Head, cause: str) -> None:
+        fault_id, cause = row_id(self._user, head.record_id), cause[:300].replace("\0", "")
+        self._emit(
+            Fault(user_id=self._user, id=fault_id, session_id=self._id, record_id=head.record_id, cause=cause)
+        )
 
     def _note_drift(self, what: str) -> None:
         what = what[:100] if what[:100] in self._drift or len(self._drift) < MAX_DRIFT_KINDS else "other"
@@ -106,7 +111,7 @@ class SessionFold:
                 )
                 held.parsed = request
         except (BadRecord, ValueError, RecursionError) as error:
-            self._outcome.fault = f"the request cannot be read: {error}"
+            self._fault(head, f"the request cannot be read: {error}")
         response = calls.read_response(family, exchange, body, self._note_drift)
         if exchange.socket and not response.id and not _opens_turn(request):
             return self._between_turns(exchange, request, response)

@@ -33,7 +33,7 @@ def flush(settings: Settings, args: Namespace) -> None:
             return
         cause = shipper.trouble or f"Kafka at {settings.kafka} did not take them in {args.timeout} s"
     else:
-        from .commands import process_spool
+        from .access import process_spool
 
         process_spool(settings)
         cause = "they were captured for a team, and TURNLOG_KAFKA is not set"

@@ -6,6 +6,7 @@ import sqlite3
 import sys
 from collections.abc import Callable
 from datetime import UTC, datetime
+from importlib import import_module
 
 from ..topics import VERSION
 from ..topics.errors import UserError
@@ -13,6 +14,13 @@ from ..topics.settings import Settings
 
 TABLES = ("sessions", "threads", "items", "calls", "launches", "preambles", "drift", "dead_letters", "har")
 GROUPS = ("day", "user", "model", "repository", "branch", "client", "session", "purpose")
+# Where a command's function is, unless it is in `commands`.
+MODULES = {
+    **dict.fromkeys(("pause", "resume", "flush"), "laptop"),
+    **dict.fromkeys(("status", "dead"), "health"),
+    "replay": "replay",
+    "forget": "forget",
+}
 
 
 def main() -> None:
@@ -22,7 +30,9 @@ def main() -> None:
         if isinstance(error, BrokenPipeError):  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(141)
-        print(f"turnlog: {error}", file=sys.stderr)
+        from .output import safe
+
+        print(safe(f"turnlog: {error}"), file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -36,13 +46,8 @@ def _run(words: list[str]) -> int:
             pass
         case _:
             args = _parser().parse_args(words)
-            if args.command in ("pause", "resume", "flush"):
-                from . import laptop
-
-                return getattr(laptop, args.command)(Settings(), args) or 0
-            from . import commands
-
-            return getattr(commands, args.command)(Settings(), args) or 0
+            module = import_module(f".{MODULES.get(args.command, 'commands')}", __package__)
+            return getattr(module, args.command)(Settings(), args) or 0
     from ..proxy_edge.launch import launch
 
     return launch(Settings(), client, child)
@@ -91,6 +96,16 @@ def _parser() -> argparse.ArgumentParser:
     )
     command("pause", "stop recording on this machine, also in running launches")
     command("resume", "record again; sessions used during the pause stay usage-only")
+    command("status", "show the spool, consumer lag, gaps, dead letters and drift", "json")
+    dead = command("dead", "list the records that could not be processed, or retry them", "user", "json")
+    dead.add_argument("action", nargs="?", choices=["retry"])
+    dead.add_argument("ids", nargs="*", metavar="ID", help="default: all")
+    replay = command("replay", "process all history again, beside the live rows", "json")
+    replay.add_argument("action", nargs="?", choices=["diff", "promote", "undo", "discard"])
+    forget = command("forget", "erase a session or a user for good", "user")
+    forget.add_argument("what", choices=["session", "user"])
+    forget.add_argument("name", help="a session's id or its start, or a user")
+    forget.add_argument("--yes", action="store_true", help="do not ask")
     command("worker", "run the team's agents, creating missing topics and tables")
     prices = command("prices", "download the current price table")
     prices.add_argument("action", choices=["refresh"])

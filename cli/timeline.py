@@ -52,7 +52,8 @@ class Timeline:
         yield "  ".join(
             filter(None, (f"{session['started_at']:%Y-%m-%d %H:%M} UTC", session["user_id"], client, place))
         )
-        if session["title"]:
+        prompts = (" ".join(item["text"].split()) for item in session["items"] if item["kind"] == "prompt")
+        if session["title"] and not any(text.startswith(session["title"]) for text in prompts):
             yield f"Title: {session['title']}"
         for thread in sorted(self._started[None], key=lambda thread: thread["kind"]):
             yield from self._thread(thread)

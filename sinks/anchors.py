@@ -11,16 +11,17 @@ LOOKUP = 500
 class Anchors:
     """Gathers writes until they are flushed, or needed by a lookup."""
 
-    def __init__(self, db: Database, generation: int) -> None:
-        self._db, self._generation = db, generation
+    def __init__(self, db: Database, generation: int, user: str) -> None:
+        self._db, self._generation, self._user = db, generation, user
         self._pending: list[tuple[object, ...]] = []
 
-    def add(self, user: str, position: int, anchors: list[Anchor]) -> None:
+    def add(self, position: int, anchors: list[Anchor]) -> None:
         self._pending += [
             (
                 self._generation,
-                _digest(user, each.key),
+                _digest(self._user, each.key),
                 position,
+                self._user,
                 each.item_id,
                 each.thread_id,
                 each.session_id,
@@ -29,15 +30,17 @@ class Anchors:
         ]
 
     def flush(self) -> None:
-        self._db.many("INSERT INTO anchors VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", self._pending)
+        self._db.many(
+            "INSERT INTO anchors VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", self._pending
+        )
         self._pending = []
 
-    def find(self, user: str, before: int, keys: list[str]) -> dict[str, Anchor]:
+    def find(self, before: int, keys: list[str]) -> dict[str, Anchor]:
         """The latest of each key before a position, so that a refold finds what the first fold did."""
         self.flush()
         found = {}
         for start in range(0, len(keys), LOOKUP):
-            wanted = {_digest(user, key): key for key in keys[start : start + LOOKUP]}
+            wanted = {_digest(self._user, key): key for key in keys[start : start + LOOKUP]}
             query = f"""SELECT * FROM anchors WHERE generation = ? AND position < ?
                 AND digest IN ({", ".join("?" * len(wanted))}) ORDER BY position"""
             for row in self._db.rows(query, [self._generation, before, *wanted]):

@@ -5,11 +5,15 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from ..topics import codec
-from .database import Database
+from .database import Database, Values
 
-PAGE = 100
+PAGE_MESSAGES = 200
+PAGE_BYTES = 8 * 2**20
 _INSERT = "INSERT INTO archive VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 _ONE_RECORD = "user_id = ? AND stream = ? AND seq = ?"
+_NOTE_SESSION = """INSERT INTO archive_sessions VALUES (?, ?, ?, ?, ?) ON CONFLICT (user_id, session_id)
+    DO UPDATE SET last_ordinal = excluded.last_ordinal,
+    first_at = excluded.first_at, last_at = excluded.last_at"""
 
 
 class Message(NamedTuple):
@@ -25,31 +29,32 @@ class Filed(NamedTuple):
     ordinal: int  # among its session's
 
 
-def file(db: Database, messages: list[Message]) -> Iterator[Filed]:
-    """Inside a transaction: the records that these messages complete or repeat, in order for each user."""
-    # Sorted, so that two workers lock users in one order.
-    for user, theirs in groupby(sorted(messages, key=lambda m: m.head.user), lambda m: m.head.user):
-        yield from _file_for(db, user, list(theirs))
+def lock_user(db: Database, user: str) -> int:
+    """No one else files or folds this user's records in this transaction. Returns the last position."""
+    query = """INSERT INTO archive_users VALUES (?, 0) ON CONFLICT (user_id)
+        DO UPDATE SET last_position = archive_users.last_position RETURNING last_position"""
+    return db.rows(query, [user])[0]["last_position"]
 
 
-def _file_for(db: Database, user: str, messages: list[Message]) -> list[Filed]:
-    lock = """INSERT INTO archive_users VALUES (?, 0)
-        ON CONFLICT (user_id) DO UPDATE SET last_position = archive_users.last_position
-        RETURNING last_position"""
-    position = db.rows(lock, [user])[0]["last_position"]
+def file(db: Database, user: str, messages: list[Message]) -> list[Filed]:
+    """Inside a transaction: the records that one user's messages complete or repeat, in their order."""
+    position = lock_user(db, user)
     known = _known(db, user, [message.head for message in messages])
-    ordinals = {name: last_ordinal(db, user, name) for name in {message.head.session for message in messages}}
+    sessions: dict[str, dict[str, Any]] = {}
     filed, inserts, taken = [], [], set()
     for head, payload, whole in messages:
         key = user, head.stream, head.seq
         if key in taken:
             continue
         if key in known:
-            filed += _records(db.rows(f"SELECT * FROM archive WHERE {_ONE_RECORD} ORDER BY part", key))
+            filed += _records(db, _ONE_RECORD, key)
             taken.add(key)
             continue
+        session = sessions[head.session] = sessions.get(head.session) or _session(db, head)
+        session["first_at"] = min(session["first_at"], head.at)
+        session["last_at"] = max(session["last_at"], head.at)
         row = (*key, head.part, head.session, head.kind, head.at)
-        place = position + 1, ordinals[head.session] + 1
+        place = position + 1, session["last_ordinal"] + 1
         if head.parts == 1:
             inserts.append((*row, *place, whole))
         else:
@@ -57,15 +62,22 @@ def _file_for(db: Database, user: str, messages: list[Message]) -> list[Filed]:
             if db.rows(f"SELECT count(*) AS n FROM archive WHERE {_ONE_RECORD}", key)[0]["n"] < head.parts:
                 continue
             db.rows(f"UPDATE archive SET position = ?, ordinal = ? WHERE {_ONE_RECORD}", (*place, *key))
-            payload = _joined(
-                db.rows(f"SELECT * FROM archive WHERE {_ONE_RECORD} ORDER BY part", key)
-            ).payload
-        position, ordinals[head.session] = place
+            payload = _records(db, _ONE_RECORD, key)[0].payload
+        position, session["last_ordinal"] = place
         filed.append(Filed(head, payload, *place))
         taken.add(key)
     db.many(_INSERT, inserts)
+    db.many(_NOTE_SESSION, [(user, name, *session.values()) for name, session in sessions.items()])
     db.rows("UPDATE archive_users SET last_position = ? WHERE user_id = ?", [position, user])
     return filed
+
+
+def _session(db: Database, head: codec.Head) -> dict[str, Any]:
+    query = (
+        "SELECT last_ordinal, first_at, last_at FROM archive_sessions WHERE user_id = ? AND session_id = ?"
+    )
+    rows = db.rows(query, [head.user, head.session])
+    return rows[0] if rows else {"last_ordinal": 0, "first_at": head.at, "last_at": head.at}
 
 
 def _known(db: Database, user: str, heads: list[codec.Head]) -> set[tuple[str, str, int]]:
@@ -78,22 +90,49 @@ def _known(db: Database, user: str, heads: list[codec.Head]) -> set[tuple[str, s
     return known
 
 
-def last_ordinal(db: Database, user: str, session: str) -> int:
-    query = "SELECT max(ordinal) AS last FROM archive WHERE user_id = ? AND session_id = ?"
-    return db.rows(query, [user, session])[0]["last"] or 0
+def session_records(db: Database, user: str, session: str, after: int = 0) -> Iterator[Filed]:
+    """Those with a higher ordinal than `after`."""
+    while page := _page(db, "user_id = ? AND session_id = ?", [user, session], "ordinal", after):
+        yield from page
+        after = page[-1].ordinal
 
 
-def session_records(db: Database, user: str, session: str, ordinals: range) -> Iterator[Filed]:
-    query = """SELECT * FROM archive
-        WHERE user_id = ? AND session_id = ? AND ordinal >= ? AND ordinal < ? ORDER BY ordinal, part"""
-    for first in ordinals[::PAGE]:
-        yield from _records(db.rows(query, [user, session, first, min(first + PAGE, ordinals.stop)]))
+def next_records(db: Database, user: str, after: int) -> list[Filed]:
+    """The first few with a higher position than `after`."""
+    return _page(db, "user_id = ?", [user], "position", after)
 
 
-def _records(rows: Iterable[dict[str, Any]]) -> Iterator[Filed]:
-    return (_joined(list(parts)) for _, parts in groupby(rows, lambda row: row["position"]))
+def _page(db: Database, where: str, values: Values, order: str, after: int) -> list[Filed]:
+    """Whole records, bounded in bytes unless one alone is larger."""
+    query = f"""SELECT {order} AS number, length(message) AS size FROM archive
+        WHERE {where} AND {order} > ? ORDER BY {order} LIMIT {PAGE_MESSAGES}"""
+    last, size = after, 0
+    for row in db.rows(query, [*values, after]):
+        last, size = row["number"], size + row["size"]
+        if size > PAGE_BYTES:
+            break
+    return _records(db, f"{where} AND {order} > ? AND {order} <= ?", [*values, after, last]) if size else []
 
 
-def _joined(parts: list[dict[str, Any]]) -> Filed:
+def _records(db: Database, where: str, values: Values) -> list[Filed]:
+    rows = db.rows(f"SELECT position, ordinal, part, message FROM archive WHERE {where}", values)
+    rows.sort(key=lambda row: (row["position"], row["part"]))
+    return [_joined(place, parts) for place, parts in groupby(rows, lambda r: (r["position"], r["ordinal"]))]
+
+
+def _joined(place: tuple[int, int], parts: Iterable[dict[str, Any]]) -> Filed:
     heads, pieces = zip(*(codec.split(part["message"]) for part in parts), strict=True)
-    return Filed(heads[0], b"".join(pieces), parts[0]["position"], parts[0]["ordinal"])
+    return Filed(heads[0], b"".join(pieces), *place)
+
+
+def filed_offsets(db: Database, topic: str) -> dict[int, int]:
+    """For each partition of the raw topic, the first offset that this database has not filed."""
+    rows = db.rows("SELECT * FROM archive_offsets WHERE topic = ?", [topic])
+    return {row["partition"]: row["next_offset"] for row in rows}
+
+
+def note_offsets(db: Database, topic: str, offsets: dict[int, int]) -> None:
+    query = """INSERT INTO archive_offsets VALUES (?, ?, ?) ON CONFLICT (topic, partition)
+        DO UPDATE SET next_offset = excluded.next_offset
+        WHERE excluded.next_offset > archive_offsets.next_offset"""
+    db.many(query, [(topic, *pair) for pair in sorted(offsets.items())])

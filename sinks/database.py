@@ -3,6 +3,7 @@
 import contextlib
 import json
 import sqlite3
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -43,8 +44,11 @@ class Database(ABC):
     @abstractmethod
     def _has_table(self, name: str) -> bool: ...
 
-    def _lock_schema(self) -> None:  # noqa: B027 (a SQLite transaction locks everything)
-        pass
+    def lock(self, name: str, shared: bool = False) -> None:  # noqa: B027
+        """Until the transaction ends. In SQLite, a transaction already locks everything."""
+
+    def scrub(self) -> None:  # noqa: B027
+        """Removes what deleted rows left in the files, where that is in turnlog's hands."""
 
     def schema_version(self) -> int:
         if not self._has_table("migrations"):
@@ -58,13 +62,15 @@ class Database(ABC):
         if self.schema_version() == len(MIGRATIONS):
             return
         with self.transaction():
-            self._lock_schema()
+            self.lock("schema")
             done = self.schema_version()
             self.rows("CREATE TABLE IF NOT EXISTS migrations (version INTEGER PRIMARY KEY)")
             for version, script in enumerate(MIGRATIONS[done:], done + 1):
                 for statement in filter(str.strip, script.read_text("utf-8").split(";\n")):
                     self.rows(statement)
                 self.rows("INSERT INTO migrations VALUES (?)", [version])
+            if not done:
+                self.rows("INSERT INTO generations VALUES (?, TRUE, FALSE, 0)", [new_generation_id()])
 
 
 class SQLite(Database):
@@ -94,11 +100,19 @@ class SQLite(Database):
             self._db.execute("BEGIN IMMEDIATE")
             yield
 
+    def scrub(self) -> None:
+        sqlite.empty_log(self._db)
+
     def close(self) -> None:
         self._db.close()
 
     def _has_table(self, name: str) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
+
+
+def new_generation_id() -> int:
+    """From the clock, so that a new database never reuses a number that is still on the topics."""
+    return time.time_ns() // 10**6
 
 
 def open_embedded(settings: Settings) -> Database:

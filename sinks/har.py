@@ -28,13 +28,10 @@ def har(db: Database, user: str | None) -> Iterator[str]:
 
 def _entries(db: Database, user: str | None) -> Iterator[dict[str, Any]]:
     where, values = Filter(user).sql()
-    query = f"""SELECT user_id, session_id, max(ordinal) AS last FROM archive
-        WHERE {where} AND kind = 'exchange' AND ordinal IS NOT NULL GROUP BY 1, 2 ORDER BY min(at), 1, 2"""
+    query = f"SELECT user_id, session_id FROM archive_sessions WHERE {where} ORDER BY first_at, 1, 2"
     for row in db.rows(query, values):
         bases = Bases()
-        for filed in archive.session_records(
-            db, row["user_id"], row["session_id"], range(1, row["last"] + 1)
-        ):
+        for filed in archive.session_records(db, row["user_id"], row["session_id"]):
             with contextlib.suppress(BadRecord):  # it is listed in dead_letters
                 record, response, patch = codec.decode(filed.head, filed.payload)
                 if isinstance(record, Exchange):

@@ -11,8 +11,13 @@ from psycopg.rows import DictRow, dict_row
 from ..topics.errors import UserError
 from .database import Database, Unavailable, Values
 
-SCHEMA_LOCK = int.from_bytes(b"turnlog")
-DEFAULTS = {"connect_timeout": 10, "application_name": "turnlog", "client_encoding": "utf8"}
+_LOCK_KEY = "hashtextextended('turnlog ' || ?, 0)"
+DEFAULTS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 30,
+    "application_name": "turnlog",
+    "client_encoding": "utf8",
+}
 
 
 @contextlib.contextmanager
@@ -51,8 +56,9 @@ class Postgres(Database):
             yield from cursor.execute(_query(sql), values)
 
     def many(self, sql: str, values: Iterable[Values]) -> None:
-        with _translated():
-            self._db.cursor().executemany(_query(sql), values)
+        if values := list(values):
+            with _translated():
+                self._db.cursor().executemany(_query(sql), values)
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -66,5 +72,12 @@ class Postgres(Database):
         query = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY (current_schemas(FALSE))"
         return bool(self.rows(query, [name]))
 
-    def _lock_schema(self) -> None:
-        self.rows("SELECT pg_advisory_xact_lock(?)", [SCHEMA_LOCK])
+    def lock(self, name: str, shared: bool = False) -> None:
+        self.rows(f"SELECT pg_advisory_xact_lock{'_shared' * shared}({_LOCK_KEY})", [name])
+
+    def claim(self, name: str) -> bool:
+        """Whether this connection got a lock that lasts until `release`."""
+        return self.rows(f"SELECT pg_try_advisory_lock({_LOCK_KEY}) AS got", [name])[0]["got"]
+
+    def release(self, name: str) -> None:
+        self.rows(f"SELECT pg_advisory_unlock({_LOCK_KEY})", [name])

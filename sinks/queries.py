@@ -18,6 +18,7 @@ EXPORT_ORDER = {
     "launches": "started_at",
     "preambles": "kind",
     "drift": "session_id, what",
+    "dead_letters": "session_id",
 }
 GROUPS = {
     "day": "substr(CAST(started_at AS TEXT), 1, 10)",
@@ -48,10 +49,6 @@ class Filter(NamedTuple):
 
 def export(db: Database, table: str, user: str | None) -> Iterator[Row]:
     where, values = Filter(user).sql()
-    if table == "dead_letters":
-        return db.stream(
-            f"SELECT id, user_id, record_id, cause FROM {table} WHERE {where} ORDER BY id", values
-        )
     return db.stream(
         f"SELECT * FROM {table} WHERE {where} ORDER BY user_id, {EXPORT_ORDER[table]}, id", values
     )

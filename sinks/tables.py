@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple, get_args
 
+import xxhash
 from pydantic_core import to_json
 
 from ..topics.rows import AnyRow, Changes, Tombstone
+from . import folds
 from .database import Database
 
 COLUMNS = {
@@ -18,16 +20,19 @@ COLUMNS = {
 }
 
 
-class DeadLetter(NamedTuple):
-    id: str
-    user: str | None
-    record_id: str | None
+class Unreadable(NamedTuple):
+    """A message that the archive could not file."""
+
     cause: str
-    message: bytes | None  # if the archive does not hold it
+    message: bytes
 
 
-def live_generation(db: Database) -> int:
-    return db.rows("SELECT id FROM generations WHERE live")[0]["id"]
+def still_current(db: Database, batch: list[Changes]) -> list[Changes]:
+    """Leaves out the changes of a fold that was replaced or erased since."""
+    keys = [folds.Key(changes.generation, changes.user_id, changes.session_id) for changes in batch]
+    folds.hold(db, {key.user for key in keys})
+    stamps = {key: fold.stamp for key in set(keys) if (fold := folds.current(db, key))}
+    return [changes for key, changes in zip(keys, batch, strict=True) if stamps.get(key) == changes.stamp]
 
 
 def write(db: Database, batch: Iterable[Changes]) -> None:
@@ -42,8 +47,9 @@ def write(db: Database, batch: Iterable[Changes]) -> None:
         db.many(_upsert(table), [(*key, rows[key][0], *_values(table, rows[key][1])) for key in sorted(rows)])
 
 
-def write_dead_letters(db: Database, letters: list[DeadLetter]) -> None:
-    db.many("INSERT INTO dead_letters VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", letters)
+def write_unreadable(db: Database, found: list[Unreadable]) -> None:
+    rows = [(xxhash.xxh3_64_hexdigest(each.message), *each) for each in found]
+    db.many("INSERT INTO unreadable VALUES (?, ?, ?) ON CONFLICT DO NOTHING", rows)
 
 
 def _values(table: str, row: AnyRow) -> list[Any]:

@@ -80,7 +80,7 @@ class Tables:
         return [item["text"] for item in self.items if item["kind"] in kinds]
 
     def all(self):
-        return {table: getattr(self, table) for table in (*queries.EXPORT_ORDER, "dead_letters")}
+        return {table: getattr(self, table) for table in queries.EXPORT_ORDER}
 
 
 def fold(batches, pipeline=None, db=None):

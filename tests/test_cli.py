@@ -343,7 +343,7 @@ def test_a_database_that_cannot_be_used_is_explained(fresh, tmp_path, database_u
     with socket.socket() as closed:  # bound, so that the port is ours, and not listening
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
-        assert fresh("usage", TURNLOG_KAFKA=address).refuses("queries need TURNLOG_DATABASE_URL")
+        assert fresh("usage", TURNLOG_KAFKA=address).refuses("needs TURNLOG_DATABASE_URL")
         refused = fresh("usage", TURNLOG_DATABASE_URL=f"postgresql://me:hunter2@{address}/db")
     invalid = fresh("usage", TURNLOG_DATABASE_URL="postgres:/me:hunter2")
     assert refused.refuses("cannot use PostgreSQL")

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 from story import SPOKEN, Story
 from story_clients import ClaudeCode, Codex
-from tape import Tape, fold
+from tape import PRICES, Tape, fold
 
 from turnlog.agents.pipeline import Pipeline
 
@@ -106,12 +106,12 @@ def test_repeated_records_and_lost_state_change_no_row(client):
     for seed in range(1000, 1008):
         print("seed", seed)
         story, tape = told(client, seed)
-        rng, tables, pipeline, done = random.Random(seed), fold([]), Pipeline(), 0
+        rng, tables, pipeline, done = random.Random(seed), fold([]), Pipeline(PRICES), 0
         while done < len(tape.messages):
             start = max(0, done - rng.choice([0, 0, 1, 7]))
             done += rng.randint(1, 5)
             if rng.random() < 0.3:
-                pipeline = Pipeline(cache_bytes=rng.choice([0, 2**30]))
+                pipeline = Pipeline(PRICES, cache_bytes=rng.choice([0, 2**30]))
             batch = tape.messages[start:done]
             fold([batch + rng.sample(batch, 1)], pipeline, tables.db)
         check(story, tables)

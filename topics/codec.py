@@ -62,12 +62,16 @@ def encode(head: Head, record: Record, response: bytes = b"", patch: bytes = b""
 
 
 def split(message: bytes) -> tuple[Head, bytes]:
-    """A message's head, and its slice of the payload."""
+    """A message's head, and its slice of the payload. Later formats keep the head, to be filed by it."""
     line, _, piece = message.partition(b"\n")
-    return read(Head, line, VERSION), piece
+    try:
+        return _validate(Head, line), piece
+    except BadRecord:
+        return read(Head, line, VERSION), piece
 
 
 def decode(head: Head, payload: bytes) -> Decoded:
+    _check_version(head.version, VERSION)
     if head.kind not in KINDS:
         raise BadRecord(f"unknown kind of record: {head.kind}")
     end = 4 + int.from_bytes(payload[:4])
@@ -77,9 +81,13 @@ def decode(head: Head, payload: bytes) -> Decoded:
 
 def read(model: type[M], data: bytes, newest: int) -> M:
     """Checks the version first: a later format is no bad record, whatever its fields."""
-    if (version := _validate(Versioned, data).version) > newest:
-        raise TooNew(f"a record has format {version} and this release reads up to {newest}: upgrade turnlog")
+    _check_version(_validate(Versioned, data).version, newest)
     return _validate(model, data)
+
+
+def _check_version(version: int, newest: int) -> None:
+    if version > newest:
+        raise TooNew(f"a record has format {version} and this release reads up to {newest}: upgrade turnlog")
 
 
 def _validate(model: type[M], data: bytes) -> M:

@@ -9,6 +9,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.errors import (
     KafkaConnectionError,
+    KafkaError,
     TopicAlreadyExistsError,
     TopicAuthorizationFailedError,
     UnknownTopicOrPartitionError,
@@ -121,6 +122,8 @@ async def inspecting(settings: Settings) -> AsyncIterator[Inspector]:
         await inspector.admin.start()
         await inspector.reader.start()
         yield inspector
+    except KafkaError as error:
+        raise UserError(f"cannot use Kafka at {settings.kafka}: {error}") from error
     finally:
         await inspector.admin.close()
         await inspector.reader.stop()

@@ -119,6 +119,15 @@ class Drift(Row):
     count: int
 
 
+class Fault(Row):
+    """Why an archived record was used in part, or not at all."""
+
+    table: Literal["faults"] = "faults"
+    session_id: str
+    record_id: str
+    cause: str
+
+
 class Tokens(BaseModel):
     input_tokens: int = 0  # neither read from the cache nor written to it
     output_tokens: int = 0  # reasoning included
@@ -177,10 +186,10 @@ class Tombstone(Row):
     """Removes a row of the table `of`."""
 
     table: Literal["tombstones"] = "tombstones"
-    of: Literal["launches", "sessions", "titles", "threads", "items", "preambles", "drift", "calls"]
+    of: Literal["launches", "sessions", "titles", "threads", "items", "preambles", "drift", "faults", "calls"]
 
 
-AnyRow = Launch | Session | Title | Thread | Item | Preamble | Drift | Call | Tombstone
+AnyRow = Launch | Session | Title | Thread | Item | Preamble | Drift | Fault | Call | Tombstone
 
 
 class Anchor(NamedTuple):
@@ -199,5 +208,9 @@ class Changes(BaseModel):
     version: int = VERSION
     generation: int
     user_id: str
-    revision: int  # the record's position among its user's
-    rows: list[Annotated[AnyRow, Field(discriminator="table")]]
+    session_id: str
+    stamp: int = 0  # names the fold of the session that made the rows; a reset ends it
+    revision: int = 0  # the record's position among its user's
+    rows: list[Annotated[AnyRow, Field(discriminator="table")]] = []
+    reset: bool = False  # all earlier rows of the session in this generation are void
+    stored: bool = False  # turnlog's own tables have it already

@@ -10,6 +10,7 @@ import re
 import subprocess
 import tomllib
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ DEFAULTS: dict[str, Any] = {
     "partitions": 12,
     "replication": -1,  # the broker's default
     "topic_retention_days": 30,
+    "retention_days": 0,  # for ever
+    "metrics": "127.0.0.1:9464",
     "labels": {},
     "redact": [],
     "exclude": [],
@@ -42,6 +45,14 @@ KINDS = {
 SWITCHES = {"1": True, "true": True, "0": False, "false": False}
 # What parts a list in a variable. Its entries add to the file's, so no variable can undo a protection.
 SEPARATORS = {"redact": r"\r?\n", "exclude": rf"\r?\n|{os.pathsep}"}
+SHAPES = {
+    "user": (r"[^\x00-\x1f]{0,256}", "one line of at most 256 characters"),
+    "topic_prefix": (r"[A-Za-z0-9._-]{1,200}", "letters, digits, dots, hyphens and underscores"),
+    "partitions": (r"[1-9][0-9]{0,4}", "from 1 to 99999"),
+    "replication": (r"-1|[1-9][0-9]?", "from 1 to 99, or -1 for the broker's default"),
+    "topic_retention_days": (r"[0-9]{1,5}", "a number of days, or 0 for ever"),
+    "retention_days": (r"[0-9]{1,5}", "a number of days, or 0 for ever"),
+}
 
 
 class Settings:
@@ -51,6 +62,8 @@ class Settings:
     partitions: int
     replication: int
     topic_retention_days: int
+    retention_days: int
+    metrics: str
     labels: dict[str, Any]
     redact: list[str]
     exclude: list[str]
@@ -66,8 +79,15 @@ class Settings:
         for name, separator in SEPARATORS.items():
             entries = re.split(separator, environ.get(f"TURNLOG_{name.upper()}", ""))
             values[name] = [*values[name], *filter(str.strip, entries)]
+        for name, (pattern, wanted) in SHAPES.items():
+            if not re.fullmatch(pattern, str(values[name])):
+                raise UserError(f"the setting {name} must be {wanted}, not {values[name]!r}")
         self._named_user: str = values.pop("user")
         vars(self).update(values)
+
+    def expiry(self) -> datetime | None:
+        """Sessions with no record since then are erased."""
+        return datetime.now(UTC) - timedelta(days=self.retention_days) if self.retention_days else None
 
     def private_file(self, name: str) -> Path:
         """A file in the home folder, created so that only its owner can read it."""

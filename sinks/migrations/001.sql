@@ -15,35 +15,85 @@ CREATE TABLE archive (
     PRIMARY KEY (user_id, stream, seq, part)
 );
 CREATE INDEX archive_by_session ON archive (user_id, session_id, ordinal);
+CREATE INDEX archive_by_position ON archive (user_id, position);
 
 CREATE TABLE archive_users (user_id TEXT PRIMARY KEY, last_position BIGINT NOT NULL);
 
-CREATE TABLE dead_letters (
-    id TEXT PRIMARY KEY,
-    user_id TEXT,
-    record_id TEXT,
-    cause TEXT NOT NULL,
-    message BYTEA  -- only if the archive could not file it
+CREATE TABLE archive_sessions (
+    user_id TEXT NOT NULL,
+    session_id TEXT NOT NULL,
+    last_ordinal BIGINT NOT NULL,
+    first_at TIMESTAMPTZ NOT NULL,
+    last_at TIMESTAMPTZ NOT NULL,
+    PRIMARY KEY (user_id, session_id)
+);
+CREATE INDEX archive_sessions_by_age ON archive_sessions (last_at);
+
+CREATE TABLE archive_offsets (
+    topic TEXT NOT NULL,
+    partition INTEGER NOT NULL,
+    next_offset BIGINT NOT NULL,
+    PRIMARY KEY (topic, partition)
 );
 
-CREATE TABLE generations (id INTEGER PRIMARY KEY, live BOOLEAN NOT NULL);
+CREATE TABLE unreadable (id TEXT PRIMARY KEY, cause TEXT NOT NULL, message BYTEA NOT NULL);
+
+-- Records that are refused: a session's, or with an empty session_id a user's, for ever or up to a time.
+CREATE TABLE forgotten (
+    user_id TEXT NOT NULL,
+    session_id TEXT NOT NULL,
+    until TIMESTAMPTZ,
+    PRIMARY KEY (user_id, session_id)
+);
+
+-- The heir's history repeats part of the origin's.
+CREATE TABLE heirs (
+    user_id TEXT NOT NULL,
+    origin TEXT NOT NULL,
+    heir TEXT NOT NULL,
+    PRIMARY KEY (user_id, origin, heir)
+);
+
+CREATE TABLE generations (
+    id BIGINT PRIMARY KEY,
+    live BOOLEAN NOT NULL,
+    paused BOOLEAN NOT NULL,
+    parser_version INTEGER NOT NULL
+);
 CREATE UNIQUE INDEX one_live_generation ON generations (live) WHERE live;
-INSERT INTO generations VALUES (1, TRUE);
+
+CREATE TABLE cursors (
+    generation BIGINT NOT NULL,
+    user_id TEXT NOT NULL,
+    position BIGINT NOT NULL,
+    PRIMARY KEY (generation, user_id)
+);
+
+CREATE TABLE folds (
+    generation BIGINT NOT NULL,
+    user_id TEXT NOT NULL,
+    session_id TEXT NOT NULL,
+    stamp BIGINT NOT NULL,
+    parser_version INTEGER NOT NULL,
+    PRIMARY KEY (generation, user_id, session_id)
+);
 
 CREATE TABLE anchors (
-    generation INTEGER NOT NULL,
+    generation BIGINT NOT NULL,
     digest BIGINT NOT NULL,  -- of the user and the key
     position BIGINT NOT NULL,
+    user_id TEXT NOT NULL,
     item_id TEXT NOT NULL,
     thread_id TEXT NOT NULL,
     session_id TEXT NOT NULL,
     PRIMARY KEY (generation, digest, position)
 );
+CREATE INDEX anchors_by_session ON anchors (generation, user_id, session_id);
 
 -- Each <name>_rows table holds every generation, and tombstones. Readers use the view <name>.
 
 CREATE TABLE launches_rows (
-    generation INTEGER NOT NULL,
+    generation BIGINT NOT NULL,
     user_id TEXT NOT NULL,
     id TEXT NOT NULL,
     revision BIGINT NOT NULL,
@@ -69,7 +119,7 @@ CREATE VIEW launches AS SELECT
 FROM launches_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
 
 CREATE TABLE titles_rows (
-    generation INTEGER NOT NULL,
+    generation BIGINT NOT NULL,
     user_id TEXT NOT NULL,
     id TEXT NOT NULL,
     revision BIGINT NOT NULL,
@@ -83,7 +133,7 @@ CREATE VIEW titles AS SELECT
 FROM titles_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
 
 CREATE TABLE sessions_rows (
-    generation INTEGER NOT NULL,
+    generation BIGINT NOT NULL,
     user_id TEXT NOT NULL,
     id TEXT NOT NULL,
     revision BIGINT NOT NULL,
@@ -116,7 +166,7 @@ CREATE VIEW sessions AS SELECT
 FROM sessions_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
 
 CREATE TABLE threads_rows (
-    generation INTEGER NOT NULL,
+    generation BIGINT NOT NULL,
     user_id TEXT NOT NULL,
     id TEXT NOT NULL,
     revision BIGINT NOT NULL,
@@ -135,7 +185,7 @@ CREATE VIEW threads AS SELECT
 FROM threads_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
 
 CREATE TABLE items_rows (
-    generation INTEGER NOT NULL,
+    generation BIGINT NOT NULL,
     user_id TEXT NOT NULL,
     id TEXT NOT NULL,
     revision BIGINT NOT NULL,
@@ -166,7 +216,7 @@ CREATE VIEW items AS SELECT
 FROM items_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
 
 CREATE TABLE preambles_rows (
-    generation INTEGER NOT NULL,
+    generation BIGINT NOT NULL,
     user_id TEXT NOT NULL,
     id TEXT NOT NULL,
     revision BIGINT NOT NULL,
@@ -180,7 +230,7 @@ CREATE VIEW preambles AS SELECT
 FROM preambles_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
 
 CREATE TABLE drift_rows (
-    generation INTEGER NOT NULL,
+    generation BIGINT NOT NULL,
     user_id TEXT NOT NULL,
     id TEXT NOT NULL,
     revision BIGINT NOT NULL,
@@ -194,8 +244,24 @@ CREATE VIEW drift AS SELECT
     user_id, id, session_id, what, count
 FROM drift_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
 
+CREATE TABLE faults_rows (
+    generation BIGINT NOT NULL,
+    user_id TEXT NOT NULL,
+    id TEXT NOT NULL,
+    revision BIGINT NOT NULL,
+    deleted BOOLEAN NOT NULL,
+    session_id TEXT,
+    record_id TEXT,
+    cause TEXT,
+    PRIMARY KEY (generation, user_id, id)
+);
+CREATE VIEW dead_letters AS SELECT
+    user_id, id, session_id, record_id, cause
+FROM faults_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted
+UNION ALL SELECT NULL, id, NULL, NULL, cause FROM unreadable;
+
 CREATE TABLE calls_rows (
-    generation INTEGER NOT NULL,
+    generation BIGINT NOT NULL,
     user_id TEXT NOT NULL,
     id TEXT NOT NULL,
     revision BIGINT NOT NULL,

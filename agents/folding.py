@@ -1,0 +1,122 @@
+"""Folds filed records into one generation. Session state is only a cache of the archive."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import takewhile
+
+from ..sinks import archive, folds
+from ..sinks.anchors import Anchors
+from ..sinks.archive import Filed
+from ..sinks.database import Database
+from ..sinks.folds import Key
+from ..topics.rows import Anchor, Changes
+from . import overview
+from .session import Outcome, SessionFold
+
+CACHE_BYTES = 128 * 2**20
+
+
+@dataclass
+class State:
+    fold: SessionFold
+    stamp: int
+    ordinal: int = 0  # of the last record in it
+    size: int = 0
+
+
+class Cache:
+    """The states that were used last. It keeps one even if that one alone is over the limit."""
+
+    def __init__(self, limit: int = CACHE_BYTES) -> None:
+        self._states: OrderedDict[Key, State] = OrderedDict()
+        self.size, self._limit = 0, limit
+
+    def take(self, key: Key, stamp: int) -> State:
+        state = self._states.pop(key, None)
+        self.size -= state.size if state else 0
+        return state if state and state.stamp == stamp else State(SessionFold(key.user, key.session), stamp)
+
+    def put(self, key: Key, state: State) -> None:
+        state.size = state.fold.size
+        self._states[key] = state
+        self.size += state.size
+        while self.size > self._limit and len(self._states) > 1:
+            self.size -= self._states.popitem(last=False)[1].size
+
+
+class Folding:
+    """One user and one generation, for one transaction in which that user is locked."""
+
+    def __init__(self, db: Database, cache: Cache, generation: int, user: str, cursor: int) -> None:
+        self._db, self._cache, self._generation, self._user = db, cache, generation, user
+        self.cursor = cursor
+        self.anchors = Anchors(db, generation, user)
+        self._stamps: dict[str, int] = {}
+
+    def fold(self, filed: Filed) -> Iterator[Changes]:
+        """The record's rows. Before them, all the session's rows anew if another parser made them."""
+        session = filed.head.session
+        key = Key(self._generation, self._user, session)
+        if session not in self._stamps:
+            known = folds.current(self._db, key) or folds.begin(self._db, key, overview.PARSER_VERSION)
+            self._stamps[session] = known.stamp
+            if known.parser_version != overview.PARSER_VERSION:
+                yield from self.refold([session, *folds.heirs(self._db, self._user, [session])])
+        self.cursor = max(self.cursor, filed.position)
+        state = self._cache.take(key, self._stamps[session])
+        if state.ordinal < filed.ordinal - 1:  # their rows were delivered by whoever folded them first
+            missed = archive.session_records(self._db, self._user, session, state.ordinal)
+            for earlier in takewhile(lambda each: each.ordinal < filed.ordinal, missed):
+                self._step(state, earlier)
+        if state.ordinal < filed.ordinal:  # or it repeats a record that this process has delivered
+            yield self._changes(state, filed)
+        self._cache.put(key, state)
+
+    def refold(self, sessions: Iterable[str]) -> Iterator[Changes]:
+        """Replaces these sessions' rows. They are marked as stored: the caller writes them at once."""
+        for session in sessions:
+            key = Key(self._generation, self._user, session)
+            if not folds.current(self._db, key):
+                continue
+            yield self.drop(session)
+            self._stamps[session] = stamp = folds.begin(self._db, key, overview.PARSER_VERSION).stamp
+            state, records = (
+                self._cache.take(key, stamp),
+                archive.session_records(self._db, self._user, session),
+            )
+            for filed in takewhile(lambda each: each.position <= self.cursor, records):
+                yield self._changes(state, filed).model_copy(update={"stored": True})
+            self._cache.put(key, state)
+
+    def drop(self, session: str) -> Changes:
+        self.anchors.flush()
+        folds.drop(self._db, Key(self._generation, self._user, session))
+        self._stamps.pop(session, None)
+        return Changes(
+            generation=self._generation, user_id=self._user, session_id=session, reset=True, stored=True
+        )
+
+    def _changes(self, state: State, filed: Filed) -> Changes:
+        outcome = self._step(state, filed)
+        self.anchors.add(filed.position, outcome.anchors)
+        return Changes.model_construct(
+            generation=self._generation,
+            user_id=self._user,
+            session_id=filed.head.session,
+            stamp=state.stamp,
+            revision=filed.position,
+            rows=list(outcome.rows.values()),
+        )
+
+    def _step(self, state: State, filed: Filed) -> Outcome:
+        state.ordinal = filed.ordinal
+        return state.fold.fold(filed.head, filed.payload, partial(self._find, filed))
+
+    def _find(self, filed: Filed, keys: list[str]) -> dict[str, Anchor]:
+        found = self.anchors.find(filed.position, keys)
+        folds.note_heir(
+            self._db, self._user, {each.session_id for each in found.values()}, filed.head.session
+        )
+        return found

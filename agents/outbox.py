@@ -1,0 +1,70 @@
+"""Puts changes on the topics, in messages that a broker with default limits takes."""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..sinks import tables
+from ..sinks.database import Database
+from ..topics import codec
+from ..topics.kafka import Outgoing, Publisher, Topic
+from ..topics.rows import AnyRow, Call, Changes, Fault, Item, Preamble
+from . import metrics
+from .cost import priced
+from .pricing import Prices
+
+CUT_TEXT = 100_000  # characters, each of which can take six bytes in JSON
+CUT_MARK = "\n[cut: the table has the whole text]"
+
+log = logging.getLogger("turnlog.worker")
+
+
+class Outbox:
+    def __init__(self, publisher: Publisher, prices: Prices) -> None:
+        self._publisher, self._prices = publisher, prices
+        self._loop = asyncio.get_running_loop()
+
+    def prepare(self, db: Database, batch: Iterable[Changes]) -> list[Outgoing]:
+        """In the thread of a transaction. Returns the messages to publish once it has committed.
+
+        Stored changes are published now, since nothing would make them again after the commit.
+        """
+        now: list[Outgoing] = []
+        later: list[Outgoing] = []
+        for changes in batch:
+            calls = [row for row in changes.rows if isinstance(row, Call)]
+            others = [row for row in changes.rows if not isinstance(row, Call)]
+            outgoing = now if changes.stored else later
+            outgoing += self._fitted(db, "items", changes, others)
+            outgoing += self._fitted(db, "calls" if changes.stored else "usage", changes, calls)
+            faults = (row for row in others if isinstance(row, Fault))
+            outgoing += (dead_letter(row.cause, b"", row.user_id, row.record_id) for row in faults)
+        if now:
+            asyncio.run_coroutine_threadsafe(self._publisher.publish(now), self._loop).result()
+        return later
+
+    def _fitted(
+        self, db: Database, topic: Topic, changes: Changes, rows: Sequence[AnyRow]
+    ) -> Iterator[Outgoing]:
+        if not rows and not changes.reset:
+            return
+        changes = changes.model_copy(update={"rows": rows})
+        if len(value := changes.model_dump_json().encode()) <= codec.PART_BYTES:
+            yield Outgoing(topic, changes.user_id, value)
+        elif half := len(rows) // 2:
+            yield from self._fitted(db, topic, changes, rows[:half])
+            yield from self._fitted(db, topic, changes, rows[half:])
+        else:
+            if not changes.stored:
+                tables.write(db, tables.still_current(db, [priced(self._prices, changes)]))
+            if isinstance(row := rows[0], Item | Preamble) and len(row.text) > CUT_TEXT + len(CUT_MARK):
+                cut = row.model_copy(update={"text": row.text[:CUT_TEXT] + CUT_MARK})
+                yield from self._fitted(db, topic, changes.model_copy(update={"stored": True}), [cut])
+
+
+def dead_letter(cause: str, message: bytes, user: str = "", record_id: str = "") -> Outgoing:
+    """The message is empty if the archive holds the record."""
+    log.warning("dead letter %s: %s", record_id, cause)
+    metrics.DEAD_LETTERS.inc()
+    headers = (("cause", cause.encode()), ("record", record_id.encode()))
+    return Outgoing("dead", user, message[: codec.PART_BYTES + 10_000], headers)

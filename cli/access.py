@@ -1,0 +1,90 @@
+"""How commands reach the tables."""
+
+import contextlib
+import secrets
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from ..proxy_edge import gaps
+from ..proxy_edge.spool import Spool, waiting
+from ..sinks import generations
+from ..sinks.database import MIGRATIONS, Database, open_embedded
+from ..topics.errors import UserError
+from ..topics.settings import Settings
+
+if TYPE_CHECKING:
+    from ..topics.records import Record
+
+SHIP_TIMEOUT_S = 30
+
+
+@contextlib.contextmanager
+def tables(settings: Settings) -> Iterator[Database]:
+    """The team's database, or else the embedded one, brought up to date."""
+    if settings.database_url:
+        from ..sinks.postgres import Postgres
+
+        db = Postgres(settings.database_url)
+    elif settings.kafka:
+        raise UserError("in team mode, this command needs TURNLOG_DATABASE_URL")
+    else:
+        process_spool(settings)
+        db = open_embedded(settings)
+    with contextlib.closing(db):
+        if db.schema_version() < len(MIGRATIONS):
+            raise UserError("the database lacks this release's tables; `turnlog worker` creates them")
+        yield db
+
+
+def changing_tables(settings: Settings) -> contextlib.AbstractContextManager[Database]:
+    """For commands that the workers carry out."""
+    if settings.database_url and not settings.kafka:
+        raise UserError("in team mode, this command needs TURNLOG_KAFKA")
+    return tables(settings)
+
+
+def process_spool(settings: Settings) -> None:
+    """Does a worker's work, and loads the stages only if there is any."""
+    gaps.report(settings)
+    with Spool(settings) as spool, contextlib.closing(open_embedded(settings)) as db:
+        before = settings.expiry()
+        expired = before and db.rows("SELECT 1 FROM archive_sessions WHERE last_at < ? LIMIT 1", [before])
+        behind = [lag.generation.id for lag in generations.lags(db) if lag.generation.live]
+        if not (spool.depth() or expired or behind):
+            return
+        from ..agents import embedded
+        from ..agents.price_table import load_prices
+
+        prices = load_prices(settings)
+        if behind:
+            embedded.catch_up(db, prices, behind[0])
+        embedded.run(db, prices, ([each.message for each in batch] for batch in spool.batches()))
+        if before:
+            embedded.expire(db, prices, before)
+        db.scrub()
+
+
+def order(record: "Record", user: str, session: str, at: datetime | None = None) -> list[bytes]:
+    from ..topics import codec
+
+    stream, at = secrets.token_hex(12), at or datetime.now(UTC)
+    head = codec.Head(user=user, stream=stream, seq=0, session=session, kind=record.kind, at=at)
+    return list(codec.encode(head, record))
+
+
+def send(settings: Settings, messages: Iterable[tuple[str, list[bytes]]]) -> None:
+    """Puts each user's messages behind all that this home has captured, and hands them on."""
+    with Spool(settings) as spool:
+        for user, theirs in messages:
+            spool.append(user, theirs, reserve=True)
+    if not settings.kafka:
+        return process_spool(settings)
+    from ..proxy_edge import courier
+    from ..proxy_edge.shipper import Shipper
+
+    shipper = Shipper(settings)
+    if not shipper.drain(SHIP_TIMEOUT_S) and waiting(settings, "team"):
+        courier.leave_behind(settings)
+        raise UserError(f"{shipper.trouble or 'Kafka is slow'}; the order waits in the spool")
+    return None

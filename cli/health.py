@@ -1,0 +1,141 @@
+"""`turnlog status` and `turnlog dead`."""
+
+import asyncio
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from ..proxy_edge.health import laptop_status
+from ..sinks import generations, queries
+from ..sinks.database import Database
+from ..topics.errors import UserError
+from ..topics.settings import Settings
+from . import output
+from .access import changing_tables, order, send, tables
+from .output import plural
+
+BROKER_TIMEOUT_S = 10
+DRIFT_SHOWN = 10
+
+
+def status(settings: Settings, args: Namespace) -> int:
+    """Fails if a part that is configured cannot be read. It reports the others all the same."""
+    facts: dict[str, Any] = dict.fromkeys(
+        ("consumer_lag", "recorded_gaps", "dead_letters", "drift", "unfolded")
+    )
+    problems = []
+    if settings.database_url or not settings.kafka:
+        try:
+            with tables(settings) as db:
+                facts |= _of_tables(db)
+        except UserError as error:
+            problems.append(str(error))
+    if settings.kafka:
+        try:
+            facts["consumer_lag"] = asyncio.run(asyncio.wait_for(_lag(settings), BROKER_TIMEOUT_S))
+        except (UserError, TimeoutError) as error:
+            problems.append(str(error) or f"Kafka at {settings.kafka} does not answer")
+    facts = laptop_status(settings) | facts
+    facts["problems"] += problems
+    output.json_lines([facts]) if args.json else output.lines(_described(facts))
+    return int(bool(facts["problems"]))
+
+
+async def _lag(settings: Settings) -> dict[str, int]:
+    from ..topics import kafka
+
+    async with kafka.inspecting(settings) as broker:
+        return await broker.lag()
+
+
+def _of_tables(db: Database) -> dict[str, Any]:
+    def number(query: str) -> int:
+        return int(db.rows(query)[0]["n"] or 0)
+
+    drift = db.rows("SELECT what, sum(count) AS n FROM drift GROUP BY 1 ORDER BY 2 DESC, 1")
+    live, *others = generations.listed(db)
+    behind = {
+        each.id: sum(lag.records for lag in generations.lags(db) if lag.generation == each)
+        for each in (live, *others)
+    }
+    replay = None
+    for other in others:
+        state = "paused" if other.paused else "running" if behind[other.id] else "complete"
+        replay = {"state": "promoted" if other.id < live.id else state, "records_left": behind[other.id]}
+    return {
+        "recorded_gaps": number("SELECT sum(gaps) AS n FROM launches"),
+        "dead_letters": number("SELECT count(*) AS n FROM dead_letters"),
+        "drift": {row["what"]: int(row["n"]) for row in drift},
+        "unfolded": behind[live.id],
+        "replay": replay,
+    }
+
+
+def _described(facts: dict[str, Any]) -> Iterator[str]:
+    def known(name: str, text: Any) -> str:
+        return "unknown" if facts[name] is None else text(facts[name])
+
+    def pairs(counts: dict[str, int]) -> str:
+        shown = [f"{name}: {count:,}" for name, count in list(counts.items())[:DRIFT_SHOWN]]
+        return ", ".join(shown + ["..."] * (len(counts) > DRIFT_SHOWN)) or "none"
+
+    fill = f"{(facts['spool_bytes'] or 0) / 2**20:,.1f} of {facts['spool_cap_bytes'] // 2**20:,} MiB"
+    age, replay = facts["spool_oldest_age_s"], facts.get("replay")
+    lines = {
+        "Mode": facts["mode"],
+        "Capture": "paused" if facts["paused"] else "usage only" if facts["usage_only"] else "on",
+        "Spool": known("spool_messages", lambda depth: f"{plural(depth, 'message')}, {fill}")
+        + (f", the oldest {age:,.0f} s old" if age else "")
+        + ", shipping in the background" * facts["shipper_running"],
+        "Other spool": facts["other_mode_messages"]
+        and f"{facts['other_mode_messages']:,} wait for the other mode",
+        "Consumer lag": facts["mode"] == "team" and known("consumer_lag", pairs),
+        "Gaps": f"{facts['gaps']:,} here lately, {known('recorded_gaps', '{:,}'.format)} in the tables",
+        "Dead letters": known("dead_letters", "{:,}".format),
+        "Drift": known("drift", pairs),
+        "Waiting": facts["unfolded"]
+        and f"{plural(facts['unfolded'], 'record')}, for a newer release to read them",
+        "Replay": replay and f"{replay['state']}, {plural(replay['records_left'], 'record')} left",
+    }
+    yield from (f"{name:14}{text}" for name, text in lines.items() if text)
+    yield from (f"{'Problem':14}{problem}" for problem in facts["problems"])
+
+
+def dead(settings: Settings, args: Namespace) -> None:
+    with (changing_tables if args.action else tables)(settings) as db:
+        letters = list(queries.export(db, "dead_letters", args.user))
+        if args.ids:
+            if unknown := set(args.ids) - {letter["id"] for letter in letters}:
+                raise UserError(f"no dead letter has the id {min(unknown)!r}")
+            letters = [letter for letter in letters if letter["id"] in args.ids]
+        if args.action:
+            return _retry(settings, db, letters)
+    if args.json:
+        return output.json_lines(letters)
+    cells = [[each[name] for name in ("id", "user_id", "session_id", "cause")] for each in letters]
+    return output.lines(
+        output.table(("ID", "USER", "SESSION", "CAUSE"), cells, range(0)) if cells else ["No dead letters."]
+    )
+
+
+def _retry(settings: Settings, db: Database, letters: list[queries.Row]) -> None:
+    from ..topics.records import Retry
+
+    sessions = sorted({(each["user_id"], each["session_id"]) for each in letters if each["session_id"]})
+    messages = [(user, order(Retry(), user, session)) for user, session in sessions]
+    for letter in letters:
+        # One that is still unreadable comes back by itself.
+        taken = db.rows("DELETE FROM unreadable WHERE id = ? RETURNING message", [letter["id"]])
+        messages += [(_owner(row["message"]), [row["message"]]) for row in taken]
+    send(settings, messages)
+    output.lines(
+        [f"Sent {plural(len(letters), 'dead letter')} through again. `turnlog dead` lists those that remain."]
+    )
+
+
+def _owner(message: bytes) -> str:
+    """It decides the partition."""
+    from ..topics.jsontext import dig
+
+    user = dig(message.partition(b"\n")[0].decode(errors="replace"), "user")
+    return user if isinstance(user, str) else ""
