@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 
 from ..topics import codec
-from ..topics.records import Exchange, Captured, Provenance
+from ..topics.records import Captured, Exchange, Provenance
 from . import usage_only
 from .chains import Chains
 from .headers import kept_headers, kept_url

@@ -70,7 +70,7 @@ def _serve(settings: Settings, ticket: str) -> None:
 
     shipper = None
     # Asked again without the lock: a launch that saw the lock held has left its records to this process.
-    while wanted():
+    while wanted() and (settings.home / LOCK).exists():
         with contextlib.suppress(sqlite3.OperationalError), _locked(settings, POLL_S):
             from .shipper import Shipper
 

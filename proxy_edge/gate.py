@@ -20,6 +20,7 @@ class Gate:
         # Claude Code works where it was started. Any other client can be anywhere.
         self._may_roam = program != "claude"
         self._placed: set[str] = set()  # sessions that have named a directory
+        self._saw_private = False
         self.notice: str | None = None
 
     def is_open(self) -> bool:
@@ -35,6 +36,7 @@ class Gate:
         else:
             level = self._privacy.level(plain.session, lineage.carried(plain))
         if level != "full":
+            self._saw_private = True
             self._privacy.restrict([plain.session])  # first, so that it holds whatever the content does
             self._privacy.restrict(lineage.left(plain))
             self.notice = self._privacy.doubt() or self.notice
@@ -47,8 +49,11 @@ class Gate:
 
     def _is_unclear(self, plain: Plain) -> bool:
         """Whether this exchange alone might be private, though nothing shows it."""
-        if not plain.fields and (plain.request or plain.omitted):
-            return bool(self._exclusion) or self._privacy.has_marks()
+        if (self._exclusion or self._privacy.has_marks()) and not plain.fields:
+            return bool(plain.request or plain.omitted)
+        # Codex asks for a title in a session apart, which does not say whose prompt it quotes.
+        if self._saw_private and plain.turn.get("thread_source") == "thread_title":
+            return True
         # A request for a title quotes the first prompt, and can come before the directory is named.
         return bool(
             self._exclusion

@@ -6,7 +6,6 @@ the shape of each element. The three wire families share the tables.
 
 import re
 from collections.abc import Callable
-from itertools import groupby
 from typing import Any
 
 from ..topics.jsontext import as_object, dumps
@@ -122,11 +121,14 @@ def request(plain: Plain) -> bytes:
 
 
 def response(plain: Plain) -> bytes:
-    kept = (dumps(event).encode() for event in map(_event, plain.events()) if event)
-    events = [event for event, _ in groupby(kept)]  # chat chunks are all alike without their text
-    return (
-        b"".join(b"data: %b\n\n" % each for each in events) if plain.is_sse else FRAME_SEPARATOR.join(events)
-    )
+    kept: list[Json] = []
+    for event in filter(None, map(_event, plain.events())):
+        if "choices" not in event or [event] != kept[-1:]:  # chat chunks are all alike without their text
+            kept.append(event)
+    events = [dumps(event).encode() for event in kept]
+    if plain.is_sse:
+        return b"".join(b"data: %b\n\n" % each for each in events)
+    return FRAME_SEPARATOR.join(events)
 
 
 def _event(event: Json) -> Json | None:

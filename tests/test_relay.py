@@ -1,6 +1,8 @@
 import contextlib
 import gzip
+import select
 import shutil
+import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -238,3 +240,22 @@ def test_a_socket_works_over_tls(certificate):
             assert receiver.read(2) == ping
         server.close()
         assert client.rest() == b""
+
+
+@pytest.mark.parametrize("request_line", ["POST http://{other}/v1/messages", "CONNECT {other}"])
+def test_the_edge_is_no_proxy_to_other_addresses(wire, request_line):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        line = request_line.format(other=f"127.0.0.1:{other.getsockname()[1]}")
+        client = wire.connect()
+        client.send(f"{line} HTTP/1.1", wire.host)
+        assert client.status() == 403
+        assert select.select([other, wire.upstream], [], [], 0)[0] == []
+
+
+@pytest.mark.parametrize("path", ["//127.0.0.1:{port}/v1/messages", "/@127.0.0.1:{port}/v1/messages"])
+def test_neither_a_path_nor_a_host_header_chooses_the_upstream(wire, path):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        wire.connect().send(f"GET {path.format(port=port)} HTTP/1.1", f"Host: 127.0.0.1:{port}")
+        assert f"Host: 127.0.0.1:{wire.upstream_port}" in wire.accept().head()
+        assert select.select([other], [], [], 0)[0] == []
