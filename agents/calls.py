@@ -32,7 +32,8 @@ def describe(head: Head, exchange: Exchange, family: Family, response: Response)
     limits = {
         name: value for name, value in exchange.response_headers.items() if RATE_LIMIT_HEADER.match(name)
     }
-    first_token_at = exchange.first_token_at if response.blocks else None  # an error is no token
+    wrote = response.blocks or response.tokens.output_tokens  # an error is no token
+    first_token_at = exchange.first_token_at if wrote else None
     return Call(
         user_id=head.user,
         id=row_id(head.user, "call", unique(response.id) or head.record_id),

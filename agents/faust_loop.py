@@ -124,7 +124,9 @@ def run(settings: Settings, loop: asyncio.AbstractEventLoop, plan: Plan) -> None
 
     status = 1
     try:
-        Worker(app, loop=loop, override_logging=False, quiet=True).execute_from_commandline()
+        worker = Worker(app, loop=loop, override_logging=False, quiet=True)
+        worker.spinner = None
+        worker.execute_from_commandline()
     except SystemExit as ending:
         status = int(bool(ending.code or app.crash_reason))
     finally:

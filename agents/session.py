@@ -24,6 +24,8 @@ from .wire.model import Block, Response, string
 from .wire.request import Message, Request, read_request
 
 MAX_DRIFT_KINDS = 200
+# What odd input or a parser's bug raises. A failing database, in `find`, raises none of these.
+FAULTS = (BadRecord, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
 
 @dataclass
@@ -71,10 +73,8 @@ class SessionFold:
                 self._emit(_launch(head, record))
             elif isinstance(record, Exchange):
                 self._exchange(head, record, response, patch, find)
-        except BadRecord as error:
-            self._fault(head, str(error))
-        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-            self._fault(head, f"the parser failed: {error!r}")
+        except FAULTS as error:
+            self._fault(head, "the record", error)
         return outcome
 
     def _emit(self, row: AnyRow | Anchor) -> None:
@@ -83,7 +83,8 @@ class SessionFold:
         else:
             self._outcome.rows[row.table, row.id] = row
 
-    def _fault(self, head: codec.Head, cause: str) -> None:
+    def _fault(self, head: codec.Head, what: str, error: Exception) -> None:
+        cause = f"{what} cannot be read: {error if isinstance(error, BadRecord) else repr(error)}"
         fault_id, cause = row_id(self._user, head.record_id), cause[:300].replace("\0", "")
         self._emit(
             Fault(user_id=self._user, id=fault_id, session_id=self._id, record_id=head.record_id, cause=cause)
@@ -110,8 +111,8 @@ class SessionFold:
                     family, held.body, base.parsed, exchange.request.prefix, self._note_drift
                 )
                 held.parsed = request
-        except (BadRecord, ValueError, RecursionError) as error:
-            self._fault(head, f"the request cannot be read: {error}")
+        except FAULTS as error:  # the response still tells the cost
+            self._fault(head, "the request", error)
         response = calls.read_response(family, exchange, body, self._note_drift)
         if exchange.socket and not response.id and not _opens_turn(request):
             return self._between_turns(exchange, request, response)

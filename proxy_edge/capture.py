@@ -13,7 +13,8 @@ from .plain import Plain
 from .redact import Redactor
 from .sessions import thread_hint
 
-STREAMED_OUTPUT = re.compile(rb'"delta" ?:')
+# Chat Completions opens with a delta that holds only the role.
+STREAMED_OUTPUT = re.compile(rb'"delta" ?: ?+(?!\{"role": ?"assistant"(?:, ?"\w+": ?(?:""|null))*\})')
 
 
 class Capture:

@@ -44,6 +44,7 @@ class Team:
             "TURNLOG_DATABASE_URL": database_url,
             "TURNLOG_TOPIC_PREFIX": self.topic_prefix,
             "TURNLOG_PARTITIONS": "3",
+            "TURNLOG_METRICS": "127.0.0.1:0",
         }
         self.workers = []
 
@@ -51,8 +52,10 @@ class Team:
         """A new member of the team."""
         return Turnlog(self.folder / uuid.uuid4().hex[:8], **self.env | variables)
 
-    def start_worker(self, wait=True, **variables):
-        worker = Worker(self.laptop(**variables))
+    def start_worker(self, wait=True, program=None, **variables):
+        machine = self.laptop(**variables)
+        machine.program = program or machine.program
+        worker = Worker(machine)
         self.workers.append(worker)
         if wait:
             worker.wait_until_ready()

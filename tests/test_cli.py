@@ -159,7 +159,6 @@ def test_show_prints_each_turn_once_with_its_cost(turnlog):
     assert turnlog("show", "cart-1", "--user", USER).lines == [
         "Session cart-1",
         f"2027-01-02 08:53 UTC {USER} github.com/acme/shop on main",
-        "Title: Fix the cart.",
         "user Fix the cart.",
         "assistant Asking.",
         'tool Agent {"prompt":"Count."}',

@@ -2,24 +2,14 @@
 
 import random
 from collections import Counter
-from functools import partial
 
 import pytest
+from crowd import CLIENTS
 from story import SPOKEN, Story
-from story_clients import ClaudeCode, Codex
 from tape import PRICES, Tape, fold
 
 from turnlog.agents.pipeline import Pipeline
 
-CLIENTS = {
-    "claude": ClaudeCode,
-    "claude with hints": partial(ClaudeCode, hints=True),
-    "old claude": partial(ClaudeCode, named=False),
-    "codex": Codex,
-    "codex on a socket": partial(Codex, socket=True),
-    "old codex": partial(Codex, ids=False),
-    "old codex on a socket": partial(Codex, ids=False, socket=True),
-}
 SEEDS = range(40)
 EVENTS = {
     *("compaction", "compaction in a turn", "rewind", "resume", "fork", "model switch", "side request"),
