@@ -84,8 +84,9 @@ class SessionFold:
             self._outcome.rows[row.table, row.id] = row
 
     def _fault(self, head: codec.Head, what: str, error: Exception) -> None:
-        cause = f"{what} cannot be read: {error if isinstance(error, BadRecord) else repr(error)}"
-        fault_id, cause = row_id(self._user, head.record_id), cause[:300].replace("\0", "")
+        kind = "" if isinstance(error, BadRecord) else f"{type(error).__name__}: "
+        cause = f"{what} cannot be read: {kind}{error}"[:300].replace("\0", "")
+        fault_id = row_id(self._user, head.record_id)
         self._emit(
             Fault(user_id=self._user, id=fault_id, session_id=self._id, record_id=head.record_id, cause=cause)
         )
