@@ -16,6 +16,8 @@ LAG = Gauge("turnlog_lag_messages", "Messages that the workers have not committe
 BEHIND = Gauge("turnlog_behind_records", "Archived records that a generation lacks", ["generation"])
 DEAD_LETTERS = Counter("turnlog_dead_letters", "Records that could not be processed")
 DATABASE_FAILURES = Counter("turnlog_database_failures", "Transactions that were tried again")
+CXDB_BACKLOG = Gauge("turnlog_cxdb_backlog_sessions", "Sessions whose latest rows are not in CXDB")
+CXDB_FAILURES = Counter("turnlog_cxdb_failures", "Passes of the CXDB sink that were tried again")
 CACHE_BYTES = Gauge("turnlog_cache_bytes", "Estimated size of the cached session state")
 
 CHECK_TIMEOUT_S = 15

@@ -21,6 +21,7 @@ from ..topics.settings import Settings
 from . import faust_loop, metrics
 from .connection import Connection
 from .cost import priced
+from .cxdb_agent import CxdbAgent
 from .faust_loop import Incoming, Plan
 from .outbox import Outbox, dead_letter
 from .pipeline import Pipeline
@@ -115,9 +116,10 @@ async def _connect(settings: Settings, prices: Prices) -> Plan:
     await publisher.start()
     outbox = Outbox(publisher, prices)
     agents, upkeep = Agents(settings, prices, publisher, outbox), Upkeep(settings, prices, outbox, health)
+    cxdb = [CxdbAgent(settings, publisher).run] if settings.cxdb_url else []
     return Plan(
         agents={("raw",): agents.conversation, ("usage",): agents.cost, ("items", "calls"): agents.sink},
-        tasks=[upkeep.maintain, upkeep.watch_database, upkeep.watch_broker],
+        tasks=[upkeep.maintain, upkeep.watch_database, upkeep.watch_broker, *cxdb],
         raw_offsets=agents.filed_offsets,
         closers=[stop_serving, publisher.stop],
     )

@@ -14,6 +14,7 @@ from ..topics.errors import UserError
 from ..topics.settings import Settings
 
 if TYPE_CHECKING:
+    from ..agents.pipeline import Pipeline
     from ..topics.records import Record
 
 SHIP_TIMEOUT_S = 30
@@ -44,7 +45,7 @@ def changing_tables(settings: Settings) -> contextlib.AbstractContextManager[Dat
     return tables(settings)
 
 
-def process_spool(settings: Settings) -> None:
+def process_spool(settings: Settings, pipeline: "Pipeline | None" = None) -> None:
     """Does a worker's work, and loads the stages only if there is any."""
     gaps.report(settings)
     with Spool(settings) as spool, contextlib.closing(open_embedded(settings)) as db:
@@ -59,10 +60,18 @@ def process_spool(settings: Settings) -> None:
         prices = load_prices(settings)
         if behind:
             embedded.catch_up(db, prices, behind[0])
-        embedded.run(db, prices, ([each.message for each in batch] for batch in spool.batches()))
+        embedded.run(db, prices, ([each.message for each in batch] for batch in spool.batches()), pipeline)
         if before:
             embedded.expire(db, prices, before)
         db.scrub()
+
+
+def update_cxdb(settings: Settings, wait: float = 60) -> None:
+    """In a team, the workers do it."""
+    if settings.cxdb_url and not settings.kafka:
+        from .cxdb import deliver
+
+        deliver(settings, wait)
 
 
 def order(record: "Record", user: str, session: str, at: datetime | None = None) -> list[bytes]:

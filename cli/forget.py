@@ -7,12 +7,13 @@ from datetime import UTC, datetime
 
 from ..proxy_edge.privacy import Privacy
 from ..sinks import erasure, folds, queries
+from ..sinks.cxdb import cursors
 from ..sinks.database import Database
 from ..topics.errors import UserError
 from ..topics.records import Forget
 from ..topics.settings import Settings
 from . import output
-from .access import changing_tables, order, send
+from .access import changing_tables, order, send, update_cxdb
 from .output import plural, safe
 
 WAIT_S = 60
@@ -30,6 +31,7 @@ def forget(settings: Settings, args: Namespace) -> None:
         what = f"all that is recorded for {user}" if whole_user else f"session {sessions[0]} of {user}"
         _confirm(what, args.yes)
         forks = folds.heirs(db, user, sessions)
+        contexts = sorted(each for name in sessions for each in cursors.contexts(db, user, name).values())
         if user == settings.user:
             for session in sessions:
                 Privacy(settings).withhold(session)
@@ -48,7 +50,16 @@ def forget(settings: Settings, args: Namespace) -> None:
         notes += [
             "Kafka keeps its copies until the topics' retention ends, and database backups keep theirs."
         ]
+    if contexts:
+        notes += [
+            f"CXDB cannot delete. Until its data folder is removed, it keeps all of these contexts:"
+            f" {', '.join(map(str, contexts))}.",
+            "Once the sink has run, they show only their titles and labels."
+            " The other turns can still be read by their ids.",
+        ]
     output.lines(notes)
+    if contexts:
+        update_cxdb(settings)
 
 
 def _one_session(db: Database, name: str, user: str | None) -> tuple[str, list[str]]:

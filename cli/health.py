@@ -7,11 +7,12 @@ from typing import Any
 
 from ..proxy_edge.health import laptop_status
 from ..sinks import generations, queries
+from ..sinks.cxdb import cursors, pending
 from ..sinks.database import Database
 from ..topics.errors import UserError
 from ..topics.settings import Settings
 from . import output
-from .access import changing_tables, order, send, tables
+from .access import changing_tables, order, send, tables, update_cxdb
 from .output import plural
 
 BROKER_TIMEOUT_S = 10
@@ -27,7 +28,7 @@ def status(settings: Settings, args: Namespace) -> int:
     if settings.database_url or not settings.kafka:
         try:
             with tables(settings) as db:
-                facts |= _of_tables(db)
+                facts |= _of_tables(db) | _of_cxdb(settings, db)
         except UserError as error:
             problems.append(str(error))
     if settings.kafka:
@@ -71,6 +72,15 @@ def _of_tables(db: Database) -> dict[str, Any]:
     }
 
 
+def _of_cxdb(settings: Settings, db: Database) -> dict[str, Any]:
+    if server := cursors.server(db):
+        return {"cxdb": {"url": server.url, "backlog": pending.backlog(db), "trouble": server.trouble}}
+    if settings.cxdb_url:
+        backlog = db.rows("SELECT count(*) AS n FROM sessions")[0]["n"]
+        return {"cxdb": {"url": None, "backlog": backlog, "trouble": "the sink has not run yet"}}
+    return {}
+
+
 def _described(facts: dict[str, Any]) -> Iterator[str]:
     def known(name: str, text: Any) -> str:
         return "unknown" if facts[name] is None else text(facts[name])
@@ -81,6 +91,7 @@ def _described(facts: dict[str, Any]) -> Iterator[str]:
 
     fill = f"{(facts['spool_bytes'] or 0) / 2**20:,.1f} of {facts['spool_cap_bytes'] // 2**20:,} MiB"
     age, replay = facts["spool_oldest_age_s"], facts.get("replay")
+    cxdb = facts.get("cxdb")
     lines = {
         "Mode": facts["mode"],
         "Capture": "paused" if facts["paused"] else "usage only" if facts["usage_only"] else "on",
@@ -92,6 +103,8 @@ def _described(facts: dict[str, Any]) -> Iterator[str]:
         "Consumer lag": facts["mode"] == "team" and known("consumer_lag", pairs),
         "Gaps": f"{facts['gaps']:,} here lately, {known('recorded_gaps', '{:,}'.format)} in the tables",
         "Dead letters": known("dead_letters", "{:,}".format),
+        "CXDB": cxdb
+        and "; ".join(filter(None, (f"behind on {plural(cxdb['backlog'], 'session')}", cxdb["trouble"]))),
         "Drift": known("drift", pairs),
         "Waiting": facts["unfolded"]
         and f"{plural(facts['unfolded'], 'record')}, for a newer release to read them",
@@ -128,6 +141,7 @@ def _retry(settings: Settings, db: Database, letters: list[queries.Row]) -> None
         taken = db.rows("DELETE FROM unreadable WHERE id = ? RETURNING message", [letter["id"]])
         messages += [(_owner(row["message"]), [row["message"]]) for row in taken]
     send(settings, messages)
+    update_cxdb(settings)
     output.lines(
         [f"Sent {plural(len(letters), 'dead letter')} through again. `turnlog dead` lists those that remain."]
     )

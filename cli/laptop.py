@@ -33,9 +33,10 @@ def flush(settings: Settings, args: Namespace) -> None:
             return
         cause = shipper.trouble or f"Kafka at {settings.kafka} did not take them in {args.timeout} s"
     else:
-        from .access import process_spool
+        from .access import process_spool, update_cxdb
 
         process_spool(settings)
+        update_cxdb(settings, args.timeout)
         cause = "they were captured for a team, and TURNLOG_KAFKA is not set"
     if depth := waiting(settings, "team"):
         if settings.kafka:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from ..topics import VERSION
 from ..topics.records import LaunchRecord
 from ..topics.settings import Settings
-from . import courier, gaps
+from . import courier, follower, gaps
 from .capture import Capture
 from .detached import detach
 from .gate import Gate
@@ -44,6 +44,7 @@ class Writer:
         self._flushing: subprocess.Popen[bytes] | None = None
         self._shipper = None
         self._courier_called = False
+        self._follower = follower.Caller(settings) if settings.cxdb_url and not settings.kafka else None
         if settings.kafka:
             from .shipper import Shipper  # embedded launches do not pay for aiokafka
 
@@ -95,6 +96,8 @@ class Writer:
         with self._announced() as spool:
             messages = self._capture.launch(self._launch.model_copy(update=ending))
             spool.append(self._settings.user, messages, reserve=True)
+        if self._follower:
+            self._follower.call()
         return True
 
     def hand_over(self) -> str | None:
@@ -116,6 +119,8 @@ class Writer:
         return self._spool
 
     def _call_reader(self, spool: Spool) -> None:
+        if self._follower:
+            self._follower.call()
         if self._shipper:
             self._shipper.wake()
             if not self._shipper.trouble:

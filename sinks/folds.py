@@ -8,6 +8,8 @@ import secrets
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ..topics.rows import Changes
+from .cxdb import pending
 from .database import Database
 from .generations import ROW_TABLES
 
@@ -58,6 +60,7 @@ def drop(db: Database, key: Key) -> None:
         (SELECT 1 FROM calls_rows WHERE generation = ? AND user_id = ? AND ? IN (system_id, tools_id))"""
     ids = {each for row in used for each in row.values() if each}
     db.many(unused, [(key.generation, key.user, each) * 2 for each in ids])
+    pending.note(db, [Changes(generation=key.generation, user_id=key.user, session_id=key.session)])
 
 
 def note_heir(db: Database, user: str, origins: Iterable[str], heir: str) -> None:

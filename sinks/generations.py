@@ -8,6 +8,7 @@ from the archive. So a replay is only a new generation, and one that has caught 
 from typing import NamedTuple
 
 from ..topics.errors import UserError
+from .cxdb import pending
 from .database import Database, new_generation_id
 
 ROW_TABLES = ("launches", "titles", "sessions", "threads", "items", "preambles", "drift", "calls", "faults")
@@ -109,6 +110,7 @@ def switch(db: Database, forward: bool) -> Generation:
             )
         db.rows("UPDATE generations SET live = FALSE WHERE live")
         db.rows("UPDATE generations SET live = TRUE, paused = FALSE WHERE id = ?", [other.id])
+        pending.mark_all(db)
     return other
 
 

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from ..topics.rows import AnyRow, Changes, Tombstone
 from . import folds
+from .cxdb import pending
 from .database import Database
 
 COLUMNS = {
@@ -38,13 +39,15 @@ def still_current(db: Database, batch: list[Changes]) -> list[Changes]:
 def write(db: Database, batch: Iterable[Changes]) -> None:
     """Inside a transaction."""
     newest: dict[str, dict[tuple[int, str, str], tuple[int, AnyRow]]] = defaultdict(dict)
-    for changes in sorted(batch, key=lambda changes: changes.revision):
+    batch = sorted(batch, key=lambda changes: changes.revision)
+    for changes in batch:
         for row in changes.rows:
             table = row.of if isinstance(row, Tombstone) else row.table
             newest[table][changes.generation, row.user_id, row.id] = changes.revision, row
     # Sorted, so that two sinks lock rows in one order.
     for table, rows in sorted(newest.items()):
         db.many(_upsert(table), [(*key, rows[key][0], *_values(table, rows[key][1])) for key in sorted(rows)])
+    pending.note(db, batch)
 
 
 def write_unreadable(db: Database, found: list[Unreadable]) -> None:

@@ -129,6 +129,16 @@ async def inspecting(settings: Settings) -> AsyncIterator[Inspector]:
         await inspector.reader.stop()
 
 
+def listening(settings: Settings, group: str, *topics: Topic) -> AIOKafkaConsumer:
+    """New messages, for a reader that can afford to miss some. It has a consumer group of its own."""
+    return AIOKafkaConsumer(
+        *(topic_name(settings, topic) for topic in topics),
+        bootstrap_servers=servers(settings),  # pyright: ignore[reportArgumentType]
+        client_id="turnlog",
+        group_id=f"{settings.topic_prefix}-{group}",
+    )
+
+
 async def create_missing_topics(settings: Settings) -> None:
     admin = AIOKafkaAdminClient(bootstrap_servers=servers(settings), client_id="turnlog")
     try:

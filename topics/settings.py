@@ -21,6 +21,8 @@ DEFAULTS: dict[str, Any] = {
     "user": "",
     "kafka": "",
     "database_url": "",
+    "cxdb_url": "",
+    "cxdb_token": "",
     "topic_prefix": "turnlog",
     "partitions": 12,
     "replication": -1,  # the broker's default
@@ -58,6 +60,8 @@ SHAPES = {
 class Settings:
     kafka: str
     database_url: str
+    cxdb_url: str
+    cxdb_token: str
     topic_prefix: str
     partitions: int
     replication: int

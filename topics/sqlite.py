@@ -1,8 +1,10 @@
 """Opens a SQLite file that several turnlog processes share."""
 
+import contextlib
 import os
 import sqlite3
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
@@ -35,6 +37,24 @@ def connect(path: Path, create: bool = True) -> sqlite3.Connection:
     connection.execute("PRAGMA synchronous = FULL")
     connection.execute("PRAGMA secure_delete = ON")
     return connection
+
+
+class Busy(sqlite3.OperationalError):
+    """Another process holds the lock."""
+
+
+@contextlib.contextmanager
+def exclusive(path: Path, wait: float) -> Iterator[None]:
+    """Locks an existing file. It works on every platform, and the system frees it when its holder dies."""
+    with contextlib.closing(open_file(path, wait, create=False)) as lock:
+        try:
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN EXCLUSIVE")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise Busy(f"{path} is locked") from error
+            raise
+        yield
 
 
 def empty_log(connection: sqlite3.Connection) -> None:

@@ -1,0 +1,91 @@
+"""The CXDB sink in embedded mode: for `turnlog flush`, and as the process that follows launches."""
+
+import contextlib
+import sqlite3
+import time
+
+from ..proxy_edge.follower import lock_name
+from ..proxy_edge.spool import waiting
+from ..sinks.cxdb import cursors, pending
+from ..sinks.cxdb.client import Client, Outage
+from ..sinks.cxdb.sync import Sync
+from ..sinks.database import Database, open_embedded
+from ..topics import sqlite
+from ..topics.errors import UserError
+from ..topics.settings import Settings
+from .access import process_spool
+from .output import plural
+
+LOCK = "cxdb.lock"  # a file apart, so that no query waits for CXDB
+TRIES, RETRY_S = 3, 0.3
+POLL_S, OUTAGE_POLL_S = 0.5, 5
+IDLE_S = 300  # a follower that starts anew has to fold each open session again
+
+
+def deliver(settings: Settings, wait: float = 60) -> None:
+    """Returns once CXDB shows what the tables hold. `wait` is for another process that is writing."""
+    client = Client(settings.cxdb_url, settings.cxdb_token)
+    with contextlib.closing(client), contextlib.closing(open_embedded(settings)) as db:
+        try:
+            with sqlite.exclusive(settings.private_file(LOCK), wait):
+                _drain(Sync(client), db)
+        except (Outage, sqlite.Busy) as error:
+            cause = error if isinstance(error, Outage) else "another process is still writing to it"
+            if behind := pending.backlog(db):
+                raise UserError(f"CXDB is behind on {plural(behind, 'session')}: {cause}") from None
+
+
+def _drain(sync: Sync, db: Database) -> None:
+    failures = 0
+    while True:
+        finished = sync.finished
+        try:
+            if not sync.run(db):
+                return
+        except Outage:
+            failures = 0 if sync.finished > finished else failures + 1
+            if failures == TRIES:
+                raise
+            time.sleep(RETRY_S * failures)
+
+
+def follow(settings: Settings) -> None:
+    """Until the spool has long been idle, or the home is deleted."""
+    ticket = settings.home / lock_name(settings)
+    with contextlib.suppress(sqlite.Busy):  # there is a follower already
+        while ticket.exists():
+            with sqlite.exclusive(ticket, POLL_S):
+                is_wanted = _follow(settings)
+            # Asked without the lock: a launch that saw it held has left its records to this process.
+            if not (is_wanted and waiting(settings, "embedded")):
+                return
+
+
+def _follow(settings: Settings) -> bool:
+    """False if CXDB has been given another address since."""
+    from ..agents.pipeline import Pipeline
+    from ..agents.price_table import load_prices
+
+    client, ticket = Client(settings.cxdb_url, settings.cxdb_token), settings.home / lock_name(settings)
+    sync, pipeline, active, has_run = Sync(client), Pipeline(load_prices(settings)), time.monotonic(), False
+    with contextlib.closing(client), contextlib.closing(open_embedded(settings)) as db:
+        lock = settings.private_file(LOCK)
+        while ticket.exists() and time.monotonic() - active < IDLE_S:
+            if waiting(settings, "embedded"):
+                process_spool(settings, pipeline)
+                active = time.monotonic()
+            pause = POLL_S
+            try:
+                with sqlite.exclusive(lock, 0):
+                    if has_run and (server := cursors.server(db)) and server.url != client.url:
+                        return False
+                    has_run = True
+                    sync.run(db)
+            except (Outage, sqlite3.OperationalError) as error:
+                pause = POLL_S if isinstance(error, sqlite.Busy) else OUTAGE_POLL_S
+            time.sleep(pause)
+    return True
+
+
+if __name__ == "__main__":
+    follow(Settings())

@@ -1,0 +1,1 @@
+"""Keeps contexts in a CXDB server equal to the stored rows."""
