@@ -45,3 +45,17 @@ def dig(value: Any, *path: str) -> Any:
     for key in path:
         value = as_object(value).get(key)
     return value
+
+
+def objects(value: Any) -> list[dict[str, Any]]:
+    """The objects in a JSON array. Anything else has none."""
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+
+def pruned(value: Any, depth: int) -> Any:
+    """Without what is nested deeper than that."""
+    if isinstance(value, dict):
+        return {name: pruned(each, depth - 1) for name, each in value.items()} if depth else None
+    if isinstance(value, list):
+        return [pruned(each, depth - 1) for each in value] if depth else None
+    return value
