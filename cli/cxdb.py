@@ -50,15 +50,20 @@ def _drain(sync: Sync, db: Database) -> None:
 
 
 def follow(settings: Settings) -> None:
-    """Until the spool has long been idle, or the home is deleted."""
-    ticket = settings.home / lock_name(settings)
     with contextlib.suppress(sqlite.Busy):  # there is a follower already
-        while ticket.exists():
-            with sqlite.exclusive(ticket, POLL_S):
-                is_wanted = _follow(settings)
-            # Asked without the lock: a launch that saw it held has left its records to this process.
-            if not (is_wanted and waiting(settings, "embedded")):
-                return
+        # Asked again without the lock: a launch that saw it held has left its records to this process.
+        while _is_wanted(settings):
+            with sqlite.exclusive(settings.home / lock_name(settings), POLL_S):
+                if not _follow(settings):
+                    return
+
+
+def _is_wanted(settings: Settings) -> bool:
+    """Whether a launch with these settings has called lately, and the home is still there."""
+    try:
+        return time.time() - (settings.home / lock_name(settings)).stat().st_mtime < IDLE_S
+    except FileNotFoundError:
+        return False
 
 
 def _follow(settings: Settings) -> bool:
@@ -66,14 +71,13 @@ def _follow(settings: Settings) -> bool:
     from ..agents.pipeline import Pipeline
     from ..agents.price_table import load_prices
 
-    client, ticket = Client(settings.cxdb_url, settings.cxdb_token), settings.home / lock_name(settings)
-    sync, pipeline, active, has_run = Sync(client), Pipeline(load_prices(settings)), time.monotonic(), False
+    client = Client(settings.cxdb_url, settings.cxdb_token)
+    sync, pipeline, has_run = Sync(client), Pipeline(load_prices(settings)), False
     with contextlib.closing(client), contextlib.closing(open_embedded(settings)) as db:
         lock = settings.private_file(LOCK)
-        while ticket.exists() and time.monotonic() - active < IDLE_S:
+        while _is_wanted(settings):
             if waiting(settings, "embedded"):
                 process_spool(settings, pipeline)
-                active = time.monotonic()
             pause = POLL_S
             try:
                 with sqlite.exclusive(lock, 0):

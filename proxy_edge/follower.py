@@ -1,6 +1,7 @@
 """Sees that a process follows an embedded spool into CXDB. `cli.cxdb` is that process."""
 
 import contextlib
+import os
 import sqlite3
 import time
 import zlib
@@ -23,12 +24,12 @@ class Caller:
 
     def call(self) -> None:
         """After a write to the spool. It never waits."""
-        if self._started and time.monotonic() - self._started < START_S:
-            return
-        with contextlib.suppress(
-            OSError, sqlite3.Error
-        ):  # it is locked, or else `turnlog flush` does the work
+        # It is locked by a follower. After any other failure, `turnlog flush` does the work.
+        with contextlib.suppress(OSError, sqlite3.Error):
             lock = self._settings.private_file(lock_name(self._settings))
+            os.utime(lock)  # the follower stays while this time is recent
+            if self._started and time.monotonic() - self._started < START_S:
+                return
             with contextlib.closing(sqlite.open_file(lock, 0, create=False)) as probe:
                 probe.execute("PRAGMA user_version").fetchall()
             detach(self._settings, "turnlog.cli.cxdb")

@@ -102,8 +102,10 @@ class Client:
             raise
 
     def _call(self, method: str, path: str, read: Callable[[Any], T], **options: Any) -> T:
+        # On a connection that stays open, a long reply of the bare server waits 40 ms for an acknowledgement.
+        headers = {"connection": "close"} if method == "GET" and self.url.startswith("http:") else {}
         try:
-            reply = self._http.request(method, f"v1/{path}", **options)
+            reply = self._http.request(method, f"v1/{path}", headers=headers, **options)
         except httpx.HTTPError as error:
             raise Outage(f"cannot reach CXDB at {self.url}: {error or type(error).__name__}") from None
         if not reply.is_success:
