@@ -20,36 +20,29 @@ import msgspec
 
 from ..topics.delta import overlap
 from ..topics.errors import UserError
-from . import secrets
-from .secrets import PLACEHOLDER, Span
+from . import secrets, streams
+from .secret_rules import PLACEHOLDER, Span, field
+from .streams import STARTS_AS_JSON
 
 DEEPEST = 6  # JSON inside strings; anything deeper is scanned as plain text
 PASSES = 4
-FRAME_SEPARATOR = b"\x1e"
 
-_STARTS_AS_JSON = re.compile(rb'(?:\xef\xbb\xbf)?\s*+[\[{][\s\[{]*+"')
 _SYNTAX = rb"(?:[\s,:\[\]{}]++|-?\d[\d.eE+-]*+|true|false|null)"
 # The last string may be open: tool arguments can be cut off.
 _ALL_JSON = re.compile(rb'(?:%s|"(?:[^"\\\n]++|\\.)*+(?:"|\\?\Z))*+' % _SYNTAX)
 _BETWEEN_STRINGS = re.compile(rb"(?:\xef\xbb\xbf)?\s*+[,:\[\]{}]%s*+(?:[tfn][a-z]{0,3}|-)?" % _SYNTAX)
 _SURE_QUOTE = re.compile(rb'"(?<!\\")')
-_KEY_BACKWARDS = re.compile(rb'"\s{0,32}:[ ]{0,8}"([\w.-]{1,64})"')
-_KEY_REACH = 128
+# `"key": "`, or `"name": "KEY", "value": "`.
+_KEY_BACKWARDS = re.compile(
+    rb'"\s{0,32}:[ ]{0,8}"(?:eulav"\s{0,64},"([A-Z\d_]{1,64})"[ ]{0,8}:"eman|([\w.-]{1,64}))"'
+)
+_KEY_REACH = 256
 _ESCAPE = re.compile(
     rb'\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|["\\/bfnrt])'
 )
 _SHORT_ESCAPES = {
     b"\\" + bytes([a]): bytes([b]) for a, b in zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True)
 }
-_SSE_DATA = re.compile(rb"(data:(?<![^\r\n\xbf]data:) ?+)([^\r\n]*+(?:(?:\r\n?|\n)data:[^\r\n]*+)*+)")
-_SSE_CONTINUATION = re.compile(rb"(?:\r\n?|\n)data:")
-
-# Where streamed text sits inside a `delta`.
-ANTHROPIC_DELTAS = ("text", "thinking", "partial_json")
-CHAT_DELTAS = ("content", "reasoning_content", "reasoning", "refusal")
-# What tells one streamed text of a Responses call from another.
-RESPONSES_PLACE = ("type", "item_id", "output_index", "content_index", "summary_index")
-
 _decode_json = msgspec.json.Decoder().decode
 
 
@@ -74,9 +67,9 @@ class Redactor:
 
     def body(self, data: bytes, base: Redacted | None = None) -> Redacted:
         """`base`, an earlier result of this redactor, only saves time."""
-        if not _STARTS_AS_JSON.match(data):
+        if not STARTS_AS_JSON.match(data):
             spans = self._in_text(data)
-        elif base and _STARTS_AS_JSON.match(base.original):
+        elif base and STARTS_AS_JSON.match(base.original):
             spans = self._in_changes(data, base)
         else:
             spans = self._in_json(data, 0, len(data))
@@ -84,13 +77,11 @@ class Redactor:
 
     def stream(self, data: bytes) -> bytes:
         """For a whole response: JSON, server-sent events, or WebSocket frames joined by 0x1E."""
-        parts = _split(data)
+        parts = streams.split(data)
         if len(parts) == 1:
             return self.body(data).clean
-        payloads = [
-            _SSE_CONTINUATION.sub(b" ", p) if b"\ndata:" in p or b"\rdata:" in p else p for p in parts[1::2]
-        ]
-        events = {n: event for n, payload in enumerate(payloads) if (event := _delta_event(payload))}
+        payloads = streams.payloads(parts)
+        events = {n: event for n, payload in enumerate(payloads) if (event := streams.delta_event(payload))}
         changed = self._redact_deltas(events)
         if not changed and not self._any_secret(payloads, parts[::2]):
             return data
@@ -123,7 +114,7 @@ class Redactor:
         """Edits the events in place, and says which. A placeholder goes where its secret began."""
         texts: dict[str, list[tuple[int, dict[str, Any], str]]] = {}
         for n, event in events.items():
-            for place, holder, key in _fragments(event):
+            for place, holder, key in streams.fragments(event):
                 texts.setdefault(place, []).append((n, holder, key))
         changed = set()
         for slots in texts.values():
@@ -140,14 +131,14 @@ class Redactor:
     def _rewrite(self, event: dict[str, Any], changed: bool) -> bytes | None:
         """Redacts all but the fragments, which were judged in their whole text. None if nothing differs."""
         fragments = []
-        for _, holder, key in _fragments(event):
+        for _, holder, key in streams.fragments(event):
             fragments.append(holder[key])
             holder[key] = ""
         rest = self.body(_dump(event))
         if not changed and not rest.spans:
             return None
         event = json.loads(rest.clean)
-        for (_, holder, key), fragment in zip(_fragments(event), fragments, strict=False):
+        for (_, holder, key), fragment in zip(streams.fragments(event), fragments, strict=False):
             holder[key] = fragment
         return _dump(event)
 
@@ -158,9 +149,9 @@ class Redactor:
         while start > 0 and data[start - 1] == ord("\\"):
             start = data.rfind(b'"', 0, start)
         start += 1
-        # Three quotes on, even the value of a changed key is behind.
+        # Eight quotes on, even the value of a changed key or `name` is behind.
         end = len(data) - suffix
-        for _ in range(3):
+        for _ in range(8):
             end = quote.start() if (quote := _SURE_QUOTE.search(data, end + 1)) else len(data)
         shift = len(data) - len(base.original)
         before = base.spans[: bisect_left(base.spans, (start,))]
@@ -179,7 +170,7 @@ class Redactor:
             return []
         quotes = data[start:end].replace(b"\\\\", b"__").replace(b'\\"', b"__") + b'"'
         if self._patterns:
-            suspects = sorted((*suspects, *self._own_suspects(data[start:end], quotes, depth)))
+            suspects = sorted((*suspects, *self._own_suspects(data[start:end], quotes)))
         spans, last = [], -1
         for at in suspects:
             if at > last:
@@ -187,7 +178,7 @@ class Redactor:
                 spans += self._in_piece(data, start + first, start + last, depth)
         return spans
 
-    def _own_suspects(self, data: bytes, quotes: bytes, depth: int) -> Iterator[int]:
+    def _own_suspects(self, data: bytes, quotes: bytes) -> Iterator[int]:
         """The user's patterns have no clues, so each distinct piece is tried."""
         verdicts: dict[bytes, bool] = {}
         at = 0
@@ -195,7 +186,7 @@ class Redactor:
             piece = data[at : at + len(masked)]
             if (suspect := verdicts.get(piece)) is None:
                 text = _unescape(piece)
-                suspect = verdicts[piece] = bool(_STARTS_AS_JSON.match(text) or self._own(text))
+                suspect = verdicts[piece] = bool(STARTS_AS_JSON.match(text) or self._own(text))
             if suspect:
                 yield at
             at += len(piece) + 1
@@ -207,14 +198,14 @@ class Redactor:
         text = _unescape(raw)
         spans = self._in_text(text, depth + 1)
         if key := _KEY_BACKWARDS.match(data[max(0, start - _KEY_REACH) : start][::-1]):
-            spans = _merge([*spans, *secrets.field(key[1][::-1], text)])
+            spans = _merge([*spans, *field((key[1] or key[2])[::-1], text)])
         if not spans:
             return spans
         locate = _locator(raw)
         return [Span(start + locate(first), start + locate(last), kind) for first, last, kind in spans]
 
     def _in_text(self, text: bytes, depth: int = 0) -> list[Span]:
-        if depth < DEEPEST and _STARTS_AS_JSON.match(text) and _ALL_JSON.fullmatch(text):
+        if depth < DEEPEST and STARTS_AS_JSON.match(text) and _ALL_JSON.fullmatch(text):
             return self._in_json(text, 0, len(text), depth)
         spans: list[Span] = []
         # A placeholder ends a word, which can expose a secret that was glued to the one it replaced.
@@ -352,60 +343,3 @@ def _locator(raw: bytes) -> Callable[[int], int]:
         return at + shift
 
     return locate
-
-
-def _split(data: bytes) -> list[bytes]:
-    """Framing and payloads in turn, with framing at both ends."""
-    if FRAME_SEPARATOR in data and not data.startswith((b"event:", b"data:", b":")):
-        parts = [FRAME_SEPARATOR] * (2 * data.count(FRAME_SEPARATOR) + 3)
-        parts[1::2] = data.split(FRAME_SEPARATOR)
-        parts[0] = parts[-1] = b""
-        return parts
-    if _STARTS_AS_JSON.match(data):
-        return [data]
-    parts = _SSE_DATA.split(data)
-    parts[:-1:3] = map(bytes.__add__, parts[:-1:3], parts[1::3])
-    del parts[1::3]
-    return parts
-
-
-def _delta_event(payload: bytes) -> dict[str, Any] | None:
-    if b'"delta"' not in payload:
-        return None
-    try:
-        try:
-            event = _decode_json(payload)
-        except ValueError:  # msgspec refuses lone surrogates
-            event = json.loads(payload.decode(errors="replace"), strict=False)
-    except (ValueError, RecursionError):
-        return None
-    return event if isinstance(event, dict) else None
-
-
-def _fragments(event: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each piece of streamed text in an event: which text it belongs to, and its object and key."""
-    if isinstance(delta := event.get("delta"), str):
-        yield repr([*map(event.get, RESPONSES_PLACE)]), event, "delta"
-    elif isinstance(delta, dict):
-        yield from _strings(str(event.get("index")), delta, ANTHROPIC_DELTAS)
-    for choice in _objects(event.get("choices")):
-        if isinstance(delta := choice.get("delta"), dict):
-            place = f"choice {choice.get('index', 0)}"
-            yield from _strings(place, delta, CHAT_DELTAS)
-            yield from _strings(place, delta.get("function_call"), ("arguments",))
-            for call in _objects(delta.get("tool_calls")):
-                yield from _strings(
-                    f"{place} call {call.get('index', 0)}", call.get("function"), ("arguments",)
-                )
-            for detail in _objects(delta.get("reasoning_details")):
-                yield from _strings(f"{place} detail {detail.get('index', 0)}", detail, ("text", "summary"))
-
-
-def _strings(place: str, holder: Any, keys: Sequence[str]) -> list[tuple[str, dict[str, Any], str]]:
-    if not isinstance(holder, dict):
-        return []
-    return [(f"{place} {key}", holder, key) for key in keys if isinstance(holder.get(key), str)]
-
-
-def _objects(value: Any) -> Sequence[dict[str, Any]]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else ()

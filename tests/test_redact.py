@@ -4,6 +4,8 @@ import base64
 import json
 import random
 import re
+import string
+import time
 
 import pytest
 
@@ -60,6 +62,9 @@ TOKENS = [
     ("private-key", "AGE-SECRET-" + "KEY-1" + noise(58).upper()),
     ("private-key", PEM),
 ]
+ODD_PASSWORDS = [WORD.title() + tail for tail in ("(p2Lm9", ".Horse42", "'s", " and chips", "{x}9", "...9!")]
+ODD_PASSWORDS += [head + MIXED for head in "[$=:\"'#"]
+MARGINS = ["+", "-", "> ", "./.env:3:", ".env:", "conf/.env-3-", "3:", "     3\t+", "# "]
 # The text with § for the secret, the secret, and its kind.
 CONTEXTS = [
     ("DB_PASSWORD=§\nDEBUG=1", WORD, "password"),
@@ -104,6 +109,47 @@ CONTEXTS = [
     ('{"user": "ada", "password": "§"}', WORD, "password"),
     ('{"headers": {"Authorization": "Bearer §"}}', MIXED, "credential"),
     ('[{"cmd": "echo \\"x\\"\\nDB_PASSWORD=\\"§\\""}]', WORD, "password"),
+    *(("A=1\nDB_PASSWORD=§\nB=2", password, "password") for password in ODD_PASSWORDS),
+    ("+db_password=§\n", "Sword(fish.9", "password"),
+    ("DB_PASSWORD=§ # the old one\r\n", "two words", "password"),
+    ("DB_PASSWORD='§'", "$" + WORD.upper(), "password"),
+    ("  - DB_PASSWORD=§", "Sword.Fish42", "password"),
+    ("DB_PASSWORD=§ ./migrate up", WORD, "password"),
+    ("DB_PASSWORD=§ DB_USER=ada serve", WORD, "password"),
+    ("DB_PASSWORD=§ serve --port 80", WORD, "password"),
+    ("export DB_PASSWORD=§; serve", WORD, "password"),
+    ("DB_PASSWORD=§ && serve", WORD, "password"),
+    ("API_KEY=§ command args", MIXED, "credential"),
+    ("API_KEY=$KEY DB_PASSWORD=§ serve", WORD, "password"),
+    ("A=1\0DB_PASSWORD=§\0B=2", WORD, "password"),
+    *(
+        ("postgres://app:§@db/app", p, "password")
+        for p in (f"{MIXED}/+", f"7/{MIXED}", "12345#x", "$" + MIXED)
+    ),
+    ("postgres://app:§@/app?host=/run/db", WORD, "password"),
+    *((margin + "db_password=§", WORD, "password") for margin in MARGINS),
+    *((margin + "DB_PASSWORD=§", "sword(fish 9", "password") for margin in MARGINS),
+    ('     1\t{\n     2\t  "password": "§"\n     3\t}', WORD + "!", "password"),
+    ('Exit code 0\nOutput:\n{"password": "§"}', WORD + "!", "password"),
+    ("word\x1b[01;31m\x1b[K§\x1b[m", GITHUB, "github-token"),
+    ('Output:\n{"out": "\\u001b[K§"}', GITHUB, "github-token"),
+    ("\x1b[K§", GITHUB.replace("_", "_\x1b[m\x1b[K"), "github-token"),
+    ("DB_\x1b[31m\x1b[KPASSWORD\x1b[m\x1b[K=§\x1b[m", WORD, "password"),
+    *((name + "=§", WORD, "password") for name in ("PASS", "DBPASS", "PASSWORD2", "SMTP_PW")),
+    ("DB_PASS_PROD=§", "sword_fish", "password"),
+    ("API_KEYS=§", f"{MIXED},{MIXED}", "credential"),
+    ("JWT_SECRET=§", noise(12, "0123456789"), "credential"),
+    ("    client-key-data: §\n", base64.b64encode(PEM.encode()).decode(), "private-key"),
+    ('{"auths": {"ghcr.io": {"auth": "§"}}}', BASIC, "credential"),
+    ('     3\t  "auth": "§"', BASIC, "credential"),
+    ("//registry.test/:_auth=§", BASIC, "credential"),
+    ("machine git.test login ada password §", WORD, "password"),
+    ("     1\tmachine git.test\n     2\t  login ada\n     3\t  password §\n", WORD, "password"),
+    ("- name: DB_PASSWORD\n  value: §\n- name: A", WORD, "password"),
+    ('     8→- name: API_KEY\n     9→  value: "§"', MIXED, "credential"),
+    ('[{"name": "DB_PASSWORD", "value": "§"}]', WORD, "password"),
+    *((f'{left} "§"', MIXED, "password") for left in ("password: str =", "password :=", "'password' =>")),
+    ("CONN=Server=db;Password=§;Encrypt=true", "sw(ord#fi&sh", "password"),
     *(("see\n§\n", token, kind) for kind, token in TOKENS),
 ]
 HARMLESS = [
@@ -139,6 +185,22 @@ HARMLESS = [
     "ssh://git@git.test:22/app.git http://localhost:8080?mail=ada@mail.test",
     f'if text.startswith("{BEGIN}") and text.endswith("{END}"):',
     PEM.replace("RSA PRIVATE", "PUBLIC"),
+    "private_key: Ed25519PrivateKey\npassword: Utf8String;\nsecret: Uint8ArrayLike;",
+    'TOKEN_EOF="end_of_file"\nMIN_PASS_RATE=0.95\nSECRET_MANAGER_REGION=us-east-1',
+    '{"generate-password": "^1.7.1", "credentials":"same-origin", "auth": "required"}',
+    '     4\t"generate-password": "^1.7.1",\nfetch(url, {"credentials":"same-origin"})',
+    'API_KEY=os.environ["KEY"]\nDB_PASSWORD=os.getenv("PW", "")\nAPI_KEY=process.env.KEY || ""',
+    'DB_PASSWORD=$db_password\nDB_PASSWORD="$1"\nDB_PASSWORD=$PW serve\nAPI_KEY=`cat key`',
+    "API_TOKEN=get_token(n)\nDB_PASSWORD=c.password()\npassword=self.password\npassword=f(x)",
+    "API_KEY=x command args\nPGPASSWORD=x psql mydb",
+    'PASS=0\nPASS=$((PASS + 1))\nPASS="\\033[32m"\nGIT_ASKPASS=helper\nBYPASS=always',
+    "--- PASS: TestSha256Sum\na();P.Minipass=P.isStream=void 0",
+    "https://npm.test:443/@scope/p http://web:3000/users/Ada@mail.test http://[::1]:80/a@b",
+    "postgres://db:5432/app?user=ada@corp file://C:/Users/Ada@corp docker://hub:5000/app@sha256:0a",
+    "http://localhost:${PORT}/@vite/client postgres://app:{self.password}@db redis://:$PW@cache",
+    "- name: DB_PASSWORD\n  valueFrom:\n- name: DB_HOST\n  value: database\n- name: API_KEY\n  value: $(KEY)",
+    '{name: "DB_PASSWORD", value: settings}',
+    "The machine asks for a password whenever it starts.",
     "task-" + noise(40),
     '{"password": "Password", "token": "identifier", "key": "' + MIXED + '", "user_authorization": "high"}',
     dump({"next_page_token": MIXED, "prompt_cache_key": MIXED, "signature": MIXED, "id": MIXED}).decode(),
@@ -166,6 +228,48 @@ def test_a_secret_is_replaced_alike_however_it_is_escaped(template, secret, kind
     assert redactor.body(text.encode()).clean == clean.encode()
     for spell in SPELLINGS.values():
         assert redactor.body(spell(nested(text))).clean == spell(nested(clean))
+
+
+SYMBOLS = string.ascii_letters + string.digits + "!@#$%^&*()-_=+[]{}.,:?"
+
+
+@pytest.mark.parametrize(
+    ("template", "alphabet"),
+    [
+        ("A=1\nDB_PASSWORD=§\nB=2", SYMBOLS),
+        ("+SECRET_KEY='§'", SYMBOLS),
+        ("Server=db;Password=§;", SYMBOLS),
+        ("- name: DB_PASSWORD\n  value: §", SYMBOLS),
+        ("postgres://app:§@db/app", string.ascii_letters + string.digits + "+/"),
+    ],
+    ids=range(5),
+)
+def test_random_passwords_go_whole(template, alphabet):
+    rng = random.Random(4)
+    for _ in range(500):
+        clean = redactor.text(template.replace("§", "".join(rng.choices(alphabet, k=20))))
+        assert re.sub(r"\[REDACTED:\w+\]", "§", clean) == template
+
+
+@pytest.mark.parametrize(
+    "filler",
+    [
+        "\0TOKEN=$A",
+        "\\nTOKEN=$A ",
+        "name: DB_PASS value: $A ",
+        "name:DB_PASS,value:",
+        "://a:1/",
+        "machine a ",
+        "\x1b[",
+    ],
+)
+def test_time_is_linear(filler):
+    def seconds(count):
+        start = time.thread_time()
+        redactor.text(filler * count + "@a password")
+        return time.thread_time() - start
+
+    assert seconds(16_000) < 24 * seconds(2_000) + 0.05
 
 
 def test_every_kind_of_token_has_a_case():
@@ -265,6 +369,17 @@ def test_a_changed_key_changes_what_its_unchanged_value_is():
     plain, secret = dump({"passport": WORD, "n": "1"}), dump({"password": WORD, "n": "1"})
     assert WORD.encode() not in redactor.body(secret, redactor.body(plain)).clean
     assert redactor.body(plain, redactor.body(secret)).clean is plain
+
+
+@pytest.mark.parametrize("indent", [None, 8])
+def test_a_changed_name_changes_what_its_unchanged_value_is(indent):
+    def body(label, name):
+        return dump([{label: name, "value": WORD}, "x"], indent=indent)
+
+    secret = body("name", "DB_PASSWORD")
+    for plain in (body("name", "DB_PASSPORT"), body("game", "DB_PASSWORD")):
+        assert WORD.encode() not in redactor.body(secret, redactor.body(plain)).clean
+        assert redactor.body(plain, redactor.body(secret)).clean is plain
 
 
 def test_only_the_strings_that_changed_are_scanned(monkeypatch):
