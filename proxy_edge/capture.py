@@ -30,9 +30,6 @@ class Capture:
     def launch(self, record: Captured) -> list[bytes]:
         return self._messages(record.provenance.launch_id, record)
 
-    def exchange(self, seen: Observed, provenance: Provenance) -> list[bytes]:
-        return self.plain(Plain(seen, provenance.launch_id), provenance)
-
     def plain(self, plain: Plain, provenance: Provenance, reduced: bool = False) -> list[bytes]:
         """With `reduced`, the record is usage-only."""
         seen, asked, request, response = plain.seen, plain.asked, plain.request, plain.response

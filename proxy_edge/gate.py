@@ -14,9 +14,12 @@ MAX_PLACED = 10_000
 
 
 class Gate:
+    """Making one cannot fail, so a launch that records nothing still notes its private sessions."""
+
     def __init__(self, settings: Settings, program: str, directories: Iterable[str]) -> None:
         self._privacy, self._exclusion = Privacy(settings), Exclusion(settings.exclude)
-        self._excluded = any(map(self._exclusion.covers, directories))
+        self.fault = self._exclusion.fault  # an unusable entry may have meant any directory
+        self._excluded = bool(self.fault) or any(map(self._exclusion.covers, directories))
         # Claude Code works where it was started. Any other client can be anywhere.
         self._may_roam = program != "claude"
         self._placed: set[str] = set()  # sessions that have named a directory

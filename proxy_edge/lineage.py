@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from ..topics.jsontext import as_object, dig
-from .plain import Json, Plain, objects
+from ..topics.jsontext import as_object, dig, objects
+from .plain import Json, Plain
 
 UNIQUE_ID = 16  # characters; shorter ids, such as `call_0`, repeat
 RARE_LINE = 40

@@ -15,10 +15,11 @@ from .sessions import session_of
 Json = dict[str, Any]
 
 TURN_METADATA = "x-codex-turn-metadata"
+MAX_SOCKETS = 10_000
 
 
 class Plain:
-    def __init__(self, seen: Observed, launch_id: str) -> None:
+    def __init__(self, seen: Observed, default_session: str) -> None:
         self.seen = seen
         self.asked, self.answered = by_name(seen.request_headers), by_name(seen.response_headers)
         separator = FRAME_SEPARATOR if seen.socket else b""
@@ -36,7 +37,7 @@ class Plain:
             self.omitted = "undecodable"
         if any(body and len(body) > MAX_BODY_BYTES for body in bodies):
             self.omitted = "too_large"
-        self.session = session_of(self.asked, self.request) or launch_id
+        self.session = session_of(self.asked, self.request) or default_session
 
     @cached_property
     def fields(self) -> Json:
@@ -58,8 +59,22 @@ class Plain:
         return filter(None, map(_object, _data_fields(body) if self.is_sse else body.split(FRAME_SEPARATOR)))
 
 
-def objects(value: Any) -> list[Json]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+class Reader:
+    """Reads the exchanges of one launch, in order. A socket stays in the session that it last named."""
+
+    def __init__(self, launch_id: str) -> None:
+        self._launch_id = launch_id
+        self._sessions: dict[str, str] = {}  # by socket, least recently used first
+
+    def read(self, seen: Observed) -> Plain:
+        if not seen.socket:
+            return Plain(seen, self._launch_id)
+        plain = Plain(seen, self._sessions.get(seen.socket, self._launch_id))
+        self._sessions.pop(seen.socket, None)
+        self._sessions[seen.socket] = plain.session
+        if len(self._sessions) > MAX_SOCKETS:
+            del self._sessions[next(iter(self._sessions))]
+        return plain
 
 
 def _object(data: bytes) -> Json:

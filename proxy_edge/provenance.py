@@ -1,34 +1,44 @@
 """Where a launch runs."""
 
+import contextlib
 import os
+import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
 
 from ..topics.records import Provenance
 from ..topics.settings import Settings, git
-from .headers import kept_url
+from .worktrees import main_worktree
+
+# Not by a URL parser: git takes passwords that hold `/`, `[`, `?` or `#` unescaped.
+LOGIN = re.compile(r"(?<=://).*@", re.DOTALL)
+QUERY = re.compile(r"[?#].*", re.DOTALL)
 
 
 def look_around(
     settings: Settings, launch_id: str, directory: str, clean: Callable[[str], str]
 ) -> Provenance:
+    """What cannot be found out is left empty."""
+
     def ask(*words: str) -> str:
         return git("-C", directory, *words)
 
-    root = remote = branch = ""
-    if shared := ask("rev-parse", "--git-common-dir"):  # the same for every worktree
-        folder = Path(os.path.realpath(Path(directory, shared)))
-        root = str(folder.parent if folder.name == ".git" else folder)
-        branch = ask("branch", "--show-current")
-        if names := ask("remote").split():
-            remote = ask("remote", "get-url", "origin" if "origin" in names else names[0])
+    host = root = remote = branch = ""
+    with contextlib.suppress(OSError, ValueError):
+        host = socket.gethostname()
+    with contextlib.suppress(OSError, ValueError):
+        if shared := ask("rev-parse", "--git-common-dir"):  # the same for every worktree
+            root = str(main_worktree(Path(os.path.realpath(Path(directory, shared)))))
+            branch = ask("branch", "--show-current")
+            if names := ask("remote").split():
+                remote = ask("remote", "get-url", "origin" if "origin" in names else names[0])
     return Provenance(
         launch_id=launch_id,
-        host=clean(socket.gethostname()),
+        host=clean(host),
         directory=clean(directory),
         git_root=clean(root) or None,
-        git_remote=clean(kept_url(remote) if "://" in remote else remote) or None,
+        git_remote=clean(QUERY.sub("", LOGIN.sub("", remote)) if "://" in remote else remote) or None,
         git_branch=clean(branch) or None,
         labels={clean(name): clean(str(value)) for name, value in settings.labels.items()},
     )

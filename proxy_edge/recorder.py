@@ -7,6 +7,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import PurePath
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,6 +17,8 @@ from .gaps import GapNote
 from .observed import Observed
 
 if TYPE_CHECKING:
+    from .gate import Gate
+    from .plain import Reader
     from .writer import Writer
 
 QUEUE_BYTES = 256 * 2**20
@@ -33,6 +36,7 @@ class Job(NamedTuple):
 class Recorder:
     def __init__(self, settings: Settings, program: str) -> None:
         self._settings, self._program, self._started = settings, PurePath(program).name, time.time()
+        self._directory = _working_directory()
         self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._queued_bytes = self._done_bytes = 0  # each has one writing thread, so no lock is needed
         self._submitted = self._handled = self._refused = self._failed = 0
@@ -90,27 +94,59 @@ class Recorder:
         )
 
     def _take(self, job: Job) -> None:
-        if not job.whole:
-            self._attempt(lambda writer: writer.overlook(job.seen))
-        elif self._attempt(lambda writer: writer.exchange(job.seen)) is False:
-            self._failed += 1
-        else:
+        if (
+            job.whole
+            and self._attempt(lambda writer: writer.exchange(self._reader.read(job.seen))) is not False
+        ):
             self._handled += 1
+        else:
+            self._failed += job.whole
+            # Though the exchange is dropped, a pause or an exclusion makes its session private.
+            self._guarded(lambda: self._gate.judge(self._reader.read(job.seen)))
         self._done_bytes += job.size
 
+    # These modules are slow to import, so they are loaded in the recorder's thread.
+
+    @cached_property
+    def _reader(self) -> "Reader":
+        from .plain import Reader
+
+        return Reader(self._note.launch_id)
+
+    @cached_property
+    def _gate(self) -> "Gate":
+        from .gate import Gate
+
+        return Gate(self._settings, self._program, filter(None, (self._directory, os.environ.get("GIT_DIR"))))
+
+    def _opened(self) -> "Writer":
+        if self._writer is None:
+            from .writer import Writer
+
+            self._writer = Writer(
+                self._settings, self._note, self._gate, self._program, self._directory, self._started
+            )
+        return self._writer
+
     def _attempt(self, step: "Callable[[Writer], object]") -> object:
+        return self._guarded(lambda: step(self._opened()))
+
+    def _guarded(self, step: Callable[[], object]) -> object:
         """What the step returns, or False if it fails."""
         try:
-            if self._writer is None:
-                from .writer import Writer  # slow to import, so not before the child starts
-
-                self._writer = Writer(self._settings, self._note, self._program, os.getcwd(), self._started)
-            return step(self._writer)
+            return step()
         except Exception as error:
             # Only errors about files and settings are quoted: another one could quote captured text.
             quotable = isinstance(error, OSError | sqlite3.Error | UserError)
             self._fault = str(error) if quotable else type(error).__name__
             return False
+
+
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been deleted
+        return os.environ.get("PWD", "")
 
 
 def _size(seen: Observed) -> int:

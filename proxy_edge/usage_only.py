@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ..topics.jsontext import as_object, dumps
+from ..topics.jsontext import as_object, dumps, objects
 from ..topics.records import FRAME_SEPARATOR
-from .plain import TURN_METADATA, Json, Plain, objects
+from .plain import TURN_METADATA, Json, Plain
 
 Shape = Callable[[Any], Any] | dict[str, "Shape"] | list["Shape"]
 

@@ -5,13 +5,13 @@ import subprocess
 from datetime import UTC, datetime
 
 from ..topics import VERSION
+from ..topics.errors import UserError
 from ..topics.records import LaunchRecord
 from ..topics.settings import Settings
 from . import courier, follower, gaps
 from .capture import Capture
 from .detached import detach
 from .gate import Gate
-from .observed import Observed
 from .plain import Plain
 from .provenance import look_around
 from .redact import Redactor
@@ -25,15 +25,16 @@ class Writer:
     """Making one touches no file, so that a broken spool cannot keep the gate from seeing a pause."""
 
     def __init__(
-        self, settings: Settings, note: gaps.GapNote, program: str, directory: str, started: float
+        self, settings: Settings, note: gaps.GapNote, gate: Gate, program: str, directory: str, started: float
     ) -> None:
+        if gate.fault:
+            raise UserError(gate.fault)
         self._settings, self._note, self._directory = settings, note, directory
         self._id = note.launch_id
         self._capture = Capture(settings.user, self._id, Redactor(settings.redact))
         self._provenance = look_around(settings, self._id, directory, self._capture.clean)
         self._looked = started
-        # A linked worktree of an excluded repository is excluded too.
-        self._gate = Gate(settings, program, filter(None, (directory, self._provenance.git_root)))
+        self._gate = gate
         self._launch = LaunchRecord(
             provenance=self._provenance,
             started_at=datetime.fromtimestamp(started, UTC),
@@ -66,12 +67,8 @@ class Writer:
         if self._gate.is_open():
             self._announced()
 
-    def overlook(self, seen: Observed) -> None:
-        """For an exchange that is dropped: a pause still makes its session private."""
-        self._gate.judge(Plain(seen, self._id))
-
-    def exchange(self, seen: Observed) -> None:
-        plain = Plain(seen, self._id)
+    def exchange(self, plain: Plain) -> None:
+        seen = plain.seen
         if (level := self._gate.judge(plain)) == "nothing":
             return
         if seen.started - self._looked > LOOK_AGAIN_S:

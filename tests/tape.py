@@ -6,6 +6,7 @@ from turnlog.agents import embedded
 from turnlog.agents.price_table import load_prices
 from turnlog.proxy_edge.capture import Capture
 from turnlog.proxy_edge.observed import Observed
+from turnlog.proxy_edge.plain import Reader
 from turnlog.proxy_edge.redact import Redactor
 from turnlog.sinks import queries
 from turnlog.sinks.database import SQLite
@@ -41,7 +42,11 @@ class Tape:
         self.provenance = Provenance(
             launch_id=launch_id, **{"host": "box", "directory": "/shop"} | provenance
         )
-        self.capture = Capture(self.user, launch_id, Redactor())
+        self.capture, self.reader = Capture(self.user, launch_id, Redactor()), Reader(launch_id)
+
+    def record(self, seen):
+        """The messages of one exchange. No gate stands before them."""
+        return self.capture.plain(self.reader.read(seen), self.provenance)
 
     def exchange(self, url, request, response, headers=(), response_headers=(), **facts):
         """`response` is a body, or a list of events: SSE, or frames if `socket` is given."""
@@ -61,7 +66,7 @@ class Tape:
             **{"status": 200} | facts,
         )
         self.now += 2
-        self.messages += self.capture.exchange(seen, self.provenance)
+        self.messages += self.record(seen)
 
     def fold(self):
         return fold([self.messages])

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import subprocess
 import time
 import uuid
 
@@ -14,9 +15,10 @@ from tape import USER, Tape, fold
 
 from turnlog.proxy_edge import privacy, recorder
 from turnlog.proxy_edge.gaps import GapNote
+from turnlog.proxy_edge.gate import Gate
 from turnlog.proxy_edge.observed import Observed
-from turnlog.proxy_edge.plain import Plain
 from turnlog.proxy_edge.privacy import Privacy
+from turnlog.proxy_edge.provenance import look_around
 from turnlog.proxy_edge.writer import Writer
 from turnlog.topics.errors import UserError
 from turnlog.topics.settings import Settings
@@ -42,13 +44,14 @@ class Home(Tape):
         self.settings = Settings(home | variables)
         self.privacy = Privacy(self.settings)
         note = GapNote(self.settings, uuid.uuid4().hex)
-        self.writer = Writer(self.settings, note, program, str(directory or self.folder), time.time())
-        self.capture = Through(self._write)
+        directory = str(directory or self.folder)
+        gate = Gate(self.settings, program, [directory])
+        self.writer = Writer(self.settings, note, gate, program, directory, time.time())
 
-    def _write(self, seen, _):
+    def record(self, seen):
         started = time.time()
         self.during()
-        self.writer.exchange(dataclasses.replace(seen, started=started, ended=time.time()))
+        self.writer.exchange(self.reader.read(dataclasses.replace(seen, started=started, ended=time.time())))
         return []
 
     def say(self, session, history="Hello.", reply="Hi.", family="anthropic", headers=(), **fields):
@@ -72,11 +75,6 @@ class Home(Tape):
         return readable(spooled(self.settings)) + files.decode("latin-1")
 
 
-class Through:
-    def __init__(self, exchange):
-        self.exchange = exchange
-
-
 @pytest.fixture
 def home(tmp_path):
     return Home(tmp_path)
@@ -89,8 +87,7 @@ def busy_reply():
 def both_ways(*exchange, **options):
     """The call that a usage-only record gives, once it is seen to hold no text and to equal a full one's."""
     full, reduced = Tape(), Tape()
-    capture = reduced.capture
-    reduced.capture = Through(lambda seen, where: capture.plain(Plain(seen, where.launch_id), where, True))
+    reduced.record = lambda seen: reduced.capture.plain(reduced.reader.read(seen), reduced.provenance, True)
     for tape in (full, reduced):
         tape.exchange(*exchange, **options)
     assert PRIVATE in readable(full.messages) and PRIVATE not in readable(reduced.messages)
@@ -349,3 +346,72 @@ def test_a_prompt_is_withheld_until_a_client_says_where_it_works(home):
 def test_a_relative_exclusion_is_refused(home):
     with pytest.raises(UserError, match="must be an absolute path"):
         home.launch(TURNLOG_EXCLUDE="secret")
+
+
+def git(folder, *words):
+    identity = ["-c", "user.name=Dev", "-c", "user.email=dev@example.com"]
+    subprocess.run(["git", *identity, "-C", folder, *words], check=True, capture_output=True)
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "no config"))
+    git(tmp_path, "init", "acme")
+    git(tmp_path / "acme", "commit", "--allow-empty", "-m", "Start")
+    return tmp_path / "acme"
+
+
+@pytest.mark.parametrize(
+    ("excluded", "used", "level"),
+    [("", "", "nothing"), ("", "a/b", "nothing"), ("a", "a/b", "nothing"), ("a", "", "full")],
+)
+def test_a_linked_worktree_is_excluded_with_its_repository(home, repository, excluded, used, level):
+    linked, variables = home.folder / "linked", {"TURNLOG_EXCLUDE": str(repository / excluded)}
+    home.launch(**variables)
+    assert home.say("before", f"<cwd>{linked / used}</cwd>") == "full"
+    git(repository, "worktree", "add", linked)
+    (linked / "a/b").mkdir(parents=True)
+    assert home.say("named", f"<cwd>{linked / used}</cwd>", family="responses") == level
+    home.launch(linked / used, **variables)
+    assert home.say("launched") == level
+
+
+@pytest.mark.parametrize(
+    ("name", "sent"), [("R&D", "R&amp;D"), ("Al's", "Al&apos;s"), ("a&amp;b", "a&amp;b")]
+)
+def test_a_directory_is_excluded_with_or_without_xml_escapes(home, name, sent):
+    home.launch(TURNLOG_EXCLUDE=str(home.folder / name))
+    assert home.say("s", f"<cwd>{home.folder / sent}</cwd>", family="responses") == "nothing"
+
+
+@families
+def test_a_mention_of_an_excluded_directory_in_a_tool_result_excludes_nothing(home, family):
+    home.launch(TURNLOG_EXCLUDE=(folder := str(home.folder / "secret")))
+    mention = f"Working directory: {folder}\n<cwd>{folder}</cwd>"
+    reply = Reply(mention, [ToolCall("read", {}, "call_1")])
+    history = [user("Look."), *replayed(family, reply), result(family, reply.tool_calls[0].id, mention)]
+    assert home.say("s", history, family=family) == "full"
+    assert home.say("s", [*history, user(mention)], family=family) == "nothing"
+
+
+@pytest.mark.parametrize("sign", "/[]?#@")
+def test_no_password_of_a_remote_is_kept(home, repository, sign):
+    git(repository, "remote", "add", "origin", f"https://ada:a{sign}{PRIVATE}@git.test/a.git?t={PRIVATE}")
+    assert look_around(home.settings, "id", str(repository), str).git_remote == "https://git.test/a.git"
+
+
+def test_a_directory_that_git_cannot_take_has_no_repository(home):
+    assert look_around(home.settings, "id", "a\0b", str).git_root is None
+
+
+@pytest.mark.parametrize("setting", ['redact = ["("]', 'exclude = ["relative"]'])
+def test_a_launch_that_cannot_record_still_notes_a_pause(home, setting):
+    home.privacy.pause()
+    (config := home.settings.home / "config.toml").write_text(setting)
+    home_only = Settings({"TURNLOG_HOME": str(home.settings.home), "TURNLOG_USER": USER})
+    recording, now = recorder.Recorder(home_only, "test"), time.time()
+    recording.submit(Observed("POST", URLS["chat"], [("session-id", "s")], now, [b"{}"], ended=now))
+    assert recording.close(0).endswith("exchanges not recorded: 1")
+    config.unlink()
+    home.privacy.resume()
+    assert (home.say("s"), home.say("other")) == ("usage_only", "full")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from wire_ends import pieces, wire  # noqa: F401
 
-from turnlog.proxy_edge import turns
+from turnlog.proxy_edge import plain, turns
 from turnlog.proxy_edge.frames import Frames, Message
 from turnlog.proxy_edge.observed import Observed
 
@@ -202,3 +202,15 @@ def test_messages_are_read_however_they_are_cut_masked_and_compressed(step):
         Message(1, huge[:256], too_large=True),
         Message(1, b"again again"),
     ]
+
+
+def test_a_socket_stays_in_the_session_that_it_last_named(monkeypatch):
+    def session(socket, name=None):
+        sent = json.dumps({"client_metadata": {"session_id": name}}).encode()
+        return reader.read(Observed("GET", "/responses", [], 0, [sent], socket=socket)).session
+
+    monkeypatch.setattr(plain, "MAX_SOCKETS", 2)
+    reader = plain.Reader("launch")
+    assert [session("a"), session("a", "one"), session("b", "two")] == ["launch", "one", "two"]
+    assert [session("b"), session("a"), session(None)] == ["two", "one", "launch"]
+    assert [session("c", "three"), session("a"), session("b")] == ["three", "one", "launch"]

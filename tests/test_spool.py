@@ -91,11 +91,11 @@ def test_a_home_that_cannot_be_written_costs_one_line(embedded):
 
 
 def test_a_bug_in_capture_is_a_gap_and_is_not_quoted(embedded, monkeypatch):
-    def plain(seen, launch_id, real=writer.Plain):
-        assert seen.request != [b"private words"], seen.request
-        return real(seen, launch_id)
+    def exchange(self, plain, real=writer.Writer.exchange):
+        assert plain.request != b"private words", plain.request
+        return real(self, plain)
 
-    monkeypatch.setattr(writer, "Plain", plain)
+    monkeypatch.setattr(writer.Writer, "exchange", exchange)
     recording = recorder.Recorder(Settings(embedded.env), "test")
     for body in (b"{}", b"private words", b"{}"):
         recording.submit(seen(body))

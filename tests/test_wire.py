@@ -99,7 +99,7 @@ def test_a_stream_is_recorded_the_same_at_every_cut_point(family):
     tape = Tape()
     for cut in range(len(body) + 1):
         seen = Observed("POST", URLS[family], [], 1, status=200, response=[(2, body[:cut]), (3, body[cut:])])
-        (message,) = tape.capture.exchange(seen, tape.provenance)
+        (message,) = tape.record(seen)
         assert codec.decode(*codec.split(message)).response == body
     assert content(parse(family, body)[0]) == [("assistant", "é🙂", None)]
 
