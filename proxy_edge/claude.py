@@ -12,8 +12,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from . import dotenv
 from .network import proxy_setting
-from .plan import Option, Plan, before_dashes, last_option, options, routed, unrouted
+from .plan import (
+    Option,
+    Plan,
+    as_first_party,
+    before_dashes,
+    contested,
+    last_option,
+    options,
+    routed,
+    unrouted,
+)
 from .routes import Routes
 
 BASE_URL = "ANTHROPIC_BASE_URL"
@@ -81,12 +92,25 @@ def plan(arguments: list[str], environ: Mapping[str, str], port: int) -> Plan:
     if reason := _forced_bypass(effective, managed):
         result = unrouted(arguments, environ, reason)
     else:
-        result = routed(arguments, environ, Routes(port, effective), effective)
+        result = _routed(arguments, environ, Routes(port, effective), effective)
     overrides = {n: result.environ[n] for n in OVERRIDDEN if n in from_files and n in result.environ}
     if result.routes and overrides:
         return _with_settings(result, option, own | {"env": _env(own) | overrides})
     if option and not _is_inline(option.value) and not Path(option.value).is_file():
         return _with_settings(result, option, own)  # it was a pipe, and has been read
+    return result
+
+
+def _routed(
+    arguments: list[str], environ: Mapping[str, str], routes: Routes, effective: Mapping[str, str]
+) -> Plan:
+    """The client needs its own variable, even where that is contested for the programs that it starts."""
+    result = as_first_party(
+        routed(arguments, environ, routes, effective, contested(routes, []).keys() - {BASE_URL})
+    )
+    if result.routes and BASE_URL not in routes.configured and (path := dotenv.in_reach([]).get(BASE_URL)):
+        notice = f"in programs that Claude Code starts, turnlog's {BASE_URL} beats the one in {path}"
+        return result._replace(notice=notice)
     return result
 
 

@@ -1,14 +1,13 @@
 """Routes Codex, which ignores OPENAI_BASE_URL, with one `-c` that replaces its provider's base URL."""
 
 import os
-import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import network
-from .plan import Plan, before_dashes, last_option, options, routed, unrouted
+from . import dotenv, network
+from .plan import Plan, before_dashes, contested, last_option, options, routed, unrouted
 from .routes import HOST, OPENAI, Routes, Upstream
 
 DAEMON = "the shared daemon makes the model calls; `turnlog edge` can record them"
@@ -35,7 +34,6 @@ BUILT_IN_ELSEWHERE = ("amazon-bedrock", "lmstudio", "ollama")
 SYSTEM_FOLDER = (
     Path(os.environ.get("PROGRAMDATA", ""), "OpenAI/Codex") if os.name == "nt" else Path("/etc/codex")
 )
-DOTENV_LINE = re.compile(r"""^\s*(?:export\s+)?(\w+)\s*=\s*["']?([^\s"']*)""", re.MULTILINE)
 
 Config = dict[str, Any]  # by dotted key
 
@@ -57,13 +55,14 @@ def plan(arguments: list[str], environ: Mapping[str, str], port: int) -> Plan:
         return unrouted(arguments, environ, "Codex's configuration cannot be read")
     provider = str(config.get("model_provider", "openai"))
     key = "openai_base_url" if provider == "openai" else f"model_providers.{provider}.base_url"
-    dotenv = _dotenv(home / ".env")
-    effective = {**environ, **dotenv}
+    # Codex loads this file over its environment, and it is a usual place for proxy settings.
+    loaded = dotenv.read(home / ".env")
+    effective = {**environ, **loaded}
     if provider in BUILT_IN_ELSEWHERE or "." in provider:
         return unrouted(arguments, environ, f"the base URL of the provider {provider!r} cannot be replaced")
     if key in managed:
         return unrouted(arguments, environ, f"managed_config.toml sets {key}")
-    if network.direct_to_edge(effective).keys() & dotenv.keys() and not network.exempt(dotenv, HOST):
+    if network.direct_to_edge(effective).keys() & loaded.keys() and not network.exempt(loaded, HOST):
         return unrouted(arguments, environ, f"NO_PROXY in {home / '.env'} does not list {HOST}")
 
     routes = Routes(port, environ)
@@ -72,7 +71,9 @@ def plan(arguments: list[str], environ: Mapping[str, str], port: int) -> Plan:
     base_url = routes.add("/codex/v1", str(config.get(key, "")), f"Codex's {key}", default)
     # The last -c wins, and some releases drop those before a subcommand that has its own.
     at = last.end if (last := last_option(arguments, "--config", "-c")) else 0
-    result = routed(arguments, environ, routes, effective)
+    # Only the programs that Codex starts read the variables.
+    folders = [option.value for option in options(arguments, "--cd", "-C")]
+    result = routed(arguments, environ, routes, effective, contested(routes, folders))
     if not result.routes:
         return result
     return result._replace(arguments=[*arguments[:at], "-c", f"{key}={base_url}", *arguments[at:]])
@@ -123,11 +124,3 @@ def _flat(table: dict[str, Any], prefix: str = "") -> Config:
     for key, value in table.items():
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
-
-
-def _dotenv(path: Path) -> dict[str, str]:
-    """Codex loads this file over its environment, and it is a usual place for proxy settings."""
-    try:
-        return dict(DOTENV_LINE.findall(path.read_text("utf-8-sig")))
-    except (OSError, ValueError):
-        return {}

@@ -18,9 +18,9 @@ from typing import Literal
 from ..topics.errors import UserError
 from ..topics.settings import Settings
 from . import claude, codex
-from .child import Child, end_like
-from .plan import Plan, routed, unrouted
-from .routes import HOST, Routes
+from .child import Child, end_like, inherited_environ
+from .plan import Plan, as_first_party, contested, last_option, routed, unrouted
+from .routes import HOST, PROVIDERS, Routes
 
 NOT_EXECUTABLE, NOT_FOUND = 126, 127
 SERVE_GRACE_S = 2
@@ -38,10 +38,11 @@ def launch(settings: Settings, client: Literal["claude", "codex", "run"], argv: 
         listener = _listen(0)
         port = listener.getsockname()[1]
         planners = {"claude": claude.plan, "codex": codex.plan, "run": partial(_plan_command, program)}
+        environ = inherited_environ()
         try:
-            plan = planners[client](arguments, os.environ, port)
+            plan = planners[client](arguments, environ, port)
         except (OSError, RuntimeError) as error:  # a deleted working directory, or no home folder
-            plan = unrouted(arguments, os.environ, f"cannot look for the client's settings: {error}")
+            plan = unrouted(arguments, environ, f"cannot look for the client's settings: {error}")
         if plan.scratch:
             stack.callback(Path(plan.scratch).unlink, missing_ok=True)
         child = stack.enter_context(Child())
@@ -69,6 +70,10 @@ def serve(settings: Settings, port: int) -> int:
         signal.signal(number, lambda number, _: stops.append(number))
     listener = _listen(port)
     routes = Routes(listener.getsockname()[1], os.environ)
+    for provider in PROVIDERS.values():
+        if alias := routes.lone_alias(provider):  # either guess could send a key to the wrong place
+            listener.close()
+            raise UserError(f"only {alias} is set; set {provider.variables[0]} to the upstream that you want")
     recorder = Recorder(settings, "edge")
     relay = BackgroundRelay(listener, routes, os.environ, recorder.submit)
     _say(f"listening on {routes.origin}")
@@ -113,13 +118,22 @@ def _record(settings: Settings, program: str, plan: Plan, listener: socket.socke
 
 
 def _plan_command(program: str, arguments: list[str], environ: Mapping[str, str], port: int) -> Plan:
-    plan = routed(arguments, environ, Routes(port, environ), environ)
+    routes = Routes(port, environ)
+    unset = contested(routes, [program, *arguments])
+    plan = routed(arguments, environ, routes, environ, unset)
     if not plan.routes:
         return plan
+    own_variables = (provider.variables[0] for provider in PROVIDERS.values())
+    notices = [
+        f"clients that read {name} are not recorded: {unset[name]}" for name in own_variables if name in unset
+    ]
     if Path(program).stem == "codex":
-        return plan._replace(notice="Codex ignores OPENAI_BASE_URL and is not recorded; use `turnlog codex`")
-    reason = claude.bypass_of_variables(environ)
-    return plan._replace(notice=reason and f"Claude Code is not recorded here: {reason}")
+        notices = ["Codex ignores OPENAI_BASE_URL and is not recorded; use `turnlog codex`"]
+    elif reason := claude.bypass_of_variables(environ):
+        notices.append(f"Claude Code is not recorded here: {reason}")
+    elif not last_option(arguments, "--settings"):  # which may name a gateway
+        plan = as_first_party(plan)
+    return plan._replace(notice="; ".join(notices))
 
 
 def _listen(port: int) -> socket.socket:

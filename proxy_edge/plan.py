@@ -1,10 +1,10 @@
 """What a launch will do, and the parts of planning that all clients share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from . import network
-from .routes import Routes, without_edge
+from . import dotenv, network
+from .routes import FIRST_PARTY, OWN_FIRST_PARTY, PROVIDERS, Routes, is_anthropic, without_edge
 
 CLAUDE_DEFAULTS = {
     "CLAUDE_CODE_GATEWAY_HINT_HEADERS": "1",
@@ -29,13 +29,44 @@ class Option(NamedTuple):
 
 
 def routed(
-    arguments: list[str], environ: Mapping[str, str], routes: Routes, effective: Mapping[str, str]
+    arguments: list[str],
+    environ: Mapping[str, str],
+    routes: Routes,
+    effective: Mapping[str, str],
+    left_unset: Container[str],
 ) -> Plan:
     """Points the child at the edge. `effective` is its environment once it has read its own files."""
     if network.proxy_setting(effective, "https").lower().startswith("socks"):
         return unrouted(arguments, environ, "the edge cannot use a SOCKS proxy")
-    added = routes.variables() | network.direct_to_edge(effective)
-    return Plan(arguments, {**CLAUDE_DEFAULTS, **environ, **added}, routes, effective)
+    added = {name: value for name, value in routes.variables().items() if name not in left_unset}
+    added |= network.direct_to_edge(effective)
+    return Plan(arguments, {**CLAUDE_DEFAULTS, **without_edge(environ), **added}, routes, effective)
+
+
+def contested(routes: Routes, words: Sequence[str]) -> dict[str, str]:
+    """Variables that must stay unset, and why: each could beat a gateway that is set elsewhere.
+
+    That gateway's key would then go to the provider. A `.env` is not obeyed either: the program may
+    never load it, and it may have come with a cloned repository.
+    """
+    files, reasons = dotenv.in_reach(words), {}
+    for provider in PROVIDERS.values():
+        unset = [variable for variable in provider.variables if variable not in routes.configured]
+        if named := next((variable for variable in unset if variable in files), None):
+            reasons |= dict.fromkeys(unset, f"{files[named]} sets {named}")
+        elif alias := routes.lone_alias(provider):
+            reasons |= dict.fromkeys(unset, f"only {alias} is set")
+    return reasons
+
+
+def as_first_party(plan: Plan) -> Plan:
+    """Tells Claude Code that the edge leads to Anthropic, if it does and the user has not said."""
+    if not plan.routes or FIRST_PARTY in without_edge(plan.network):
+        return plan
+    through_edge = plan.environ.get("ANTHROPIC_BASE_URL") == plan.routes.base_urls["ANTHROPIC_BASE_URL"]
+    if not through_edge or not is_anthropic(plan.routes.upstream("/anthropic").url):
+        return plan
+    return plan._replace(environ=plan.environ | {FIRST_PARTY: "1", OWN_FIRST_PARTY: "1"})
 
 
 def unrouted(arguments: list[str], environ: Mapping[str, str], reason: str = "") -> Plan:

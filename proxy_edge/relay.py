@@ -133,7 +133,7 @@ class Relay:
                     proxy=self._proxy_for(url.scheme, url.raw_host or "", url.port),
                 ) as upstream:
                     observed.status, observed.response_headers = upstream.status, [*upstream.headers.items()]
-                    await _write_head(request, upstream)
+                    await _write_head(request, upstream, self._routes)
                     if upstream.status == 101:
                         await tunnel(request, upstream, Turns(observed, self._submit) if recorded else None)
                         return _Sent(request, keep_alive=False)
@@ -196,8 +196,10 @@ class _Sent(web.StreamResponse):
         """The body has been sent, or must stay cut."""
 
 
-async def _write_head(request: web.BaseRequest, upstream: aiohttp.ClientResponse) -> None:
+async def _write_head(request: web.BaseRequest, upstream: aiohttp.ClientResponse, routes: Routes) -> None:
     headers = _end_to_end(upstream.headers)
+    if 300 <= upstream.status < 400 and "Location" in headers:
+        headers["Location"] = routes.location(headers["Location"], request.raw_path, request.headers)
     bodiless = request.method == "HEAD" or upstream.status in (101, 204, 304)
     if not bodiless and "Content-Length" not in headers and request.version >= aiohttp.HttpVersion11:
         headers["Transfer-Encoding"] = "chunked"

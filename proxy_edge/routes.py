@@ -7,7 +7,7 @@ A child gets one base URL per upstream, told apart by a path prefix. A request w
 import json
 from collections.abc import Container, Mapping
 from typing import NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from ..topics.errors import UserError
 
@@ -15,6 +15,9 @@ HOST = "127.0.0.1"
 LOOPBACK_NAMES = (HOST, "localhost", "::1")
 # For a launch inside this one: each base URL of this edge, and the setting that it replaced.
 REPLACED = "TURNLOG_REPLACED_URLS"
+# Without this, Claude Code takes the edge for a gateway, and drops features that Anthropic serves.
+FIRST_PARTY = "_CLAUDE_CODE_ASSUME_FIRST_PARTY_BASE_URL"
+OWN_FIRST_PARTY = "TURNLOG_SET_FIRST_PARTY"  # for a launch inside this one: the user did not set it
 
 
 class Upstream(NamedTuple):
@@ -25,7 +28,7 @@ class Upstream(NamedTuple):
 class Provider(NamedTuple):
     version: str  # what its SDKs expect at the end of a base URL
     default: Upstream
-    variables: tuple[str, ...]  # by precedence
+    variables: tuple[str, ...]  # the one that its own SDKs read, then other tools' aliases
 
 
 OPENAI = Upstream("https://api.openai.com/v1", "https://chatgpt.com/backend-api/codex")
@@ -59,14 +62,16 @@ class Routes:
         self._upstreams: dict[str, Upstream] = {}
         self._replaced = _replaced(environ)
         self.base_urls: dict[str, str] = {}
+        self.configured: set[str] = set()  # the variables that had a value of their own
         environ = without_edge(environ)
         for name, provider in PROVIDERS.items():
             configured = {v: url for v in provider.variables if (url := environ.get(v, "").strip())}
-            source, first = next(iter(configured.items()), ("", ""))
-            shared = self.add(f"/{name}{provider.version}", first, source, provider.default)
+            self.configured.update(configured)
+            main = configured.get(source := provider.variables[0], "")
+            shared = self.add(f"/{name}{provider.version}", main, source, provider.default)
             self.base_urls |= dict.fromkeys(provider.variables, shared)
             for variable, url in configured.items():
-                if url != first:
+                if url != main:
                     prefix = f"/{variable.lower()}{provider.version}"
                     self.base_urls[variable] = self.add(prefix, url, variable, provider.default)
 
@@ -85,9 +90,38 @@ class Routes:
     def upstream(self, prefix: str) -> Upstream:
         return self._upstreams[prefix]
 
+    def lone_alias(self, provider: Provider) -> str | None:
+        """An alias that is set while the provider's own variable is not."""
+        first = next((variable for variable in provider.variables if variable in self.configured), None)
+        return None if first == provider.variables[0] else first
+
     def url(self, target: str, headers: Container[str]) -> str:
         """Where a request goes, given its raw path and query and the names of its headers."""
         path, mark, query = target.partition("?")
+        _, base, path = self._place(path, headers)
+        base, _, own_query = base.partition("?")
+        if own_query:
+            mark, query = "?", f"{own_query}&{query}" if query else own_query
+        return base.rstrip("/") + path + mark + query
+
+    def location(self, location: str, target: str, headers: Container[str]) -> str:
+        """What a redirect of that request must say for the client to end up in the same place."""
+        prefix, base, _ = self._place(target.partition("?")[0], headers)
+        try:
+            absolute = urljoin(_without_login(self.url(target, headers)), location)
+            wanted, served = urlsplit(absolute), urlsplit(base)
+            root = served.path.rstrip("/")
+            if _origin(absolute) != _origin(base) or not f"{wanted.path}/".startswith(f"{root}/"):
+                return absolute  # a relative one would be resolved against the edge
+        except ValueError:
+            return location
+        own = served.query.split("&")  # `url` adds these again
+        query = "&".join(pair for pair in wanted.query.split("&") if pair not in own)
+        path = prefix + wanted.path.removeprefix(root)
+        return wanted._replace(scheme="", netloc="", path=path, query=query).geturl()
+
+    def _place(self, path: str, headers: Container[str]) -> tuple[str, str, str]:
+        """The prefix that serves a path, its upstream's base URL, and the rest of the path."""
         prefix = next((p for p in self._upstreams if f"{path}/".startswith(f"{p}/")), None)
         if prefix:
             path = path.removeprefix(prefix)
@@ -96,11 +130,7 @@ class Routes:
         else:
             prefix, path = "/openai/v1", path[3:] if path.startswith("/v1/") else path
         upstream = self._upstreams[prefix]
-        base = upstream.chatgpt_url if "chatgpt-account-id" in headers else upstream.url
-        base, _, own_query = base.partition("?")
-        if own_query:
-            mark, query = "?", f"{own_query}&{query}" if query else own_query
-        return base.rstrip("/") + path + mark + query
+        return prefix, upstream.chatgpt_url if "chatgpt-account-id" in headers else upstream.url, path
 
     def _check(self, url: str, source: str) -> None:
         # The messages leave the URL out, because it may hold a password.
@@ -124,11 +154,27 @@ def without_edge(environ: Mapping[str, str]) -> dict[str, str]:
     """The environment with the base URLs that it had before an outer launch replaced them."""
     replaced = _replaced(environ)
     restored = dict(environ)
+    if restored.pop(OWN_FIRST_PARTY, None):
+        restored.pop(FIRST_PARTY, None)
     for provider in PROVIDERS.values():
         for variable in provider.variables:
             if restored.get(variable) in replaced and (url := replaced[restored.pop(variable)]):
                 restored[variable] = url
     return restored
+
+
+def is_anthropic(url: str) -> bool:
+    return _origin(url) == _origin(PROVIDERS["anthropic"].default.url) and not urlsplit(url).path.strip("/")
+
+
+def _origin(url: str) -> tuple[str, str | None, int | None]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme)
+
+
+def _without_login(url: str) -> str:
+    parts = urlsplit(url)
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
 
 
 def _replaced(environ: Mapping[str, str]) -> dict[str, str]:

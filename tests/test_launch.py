@@ -11,6 +11,8 @@ import sys
 import pytest
 from wire_ends import PATIENCE_S, End
 
+from turnlog.proxy_edge import witness
+
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and terminals")
 
 TURNLOG = """
@@ -231,3 +233,89 @@ def test_the_edge_alone_reports_trouble_once_and_drains_on_a_signal(start, upstr
     assert finish(caller) == ("200\n", "", 0)
     edge.send_signal(getattr(signal, name))
     assert (finish(edge), notes()) == (("", "", 0), ["complete", "0"])
+
+
+def test_the_edge_alone_does_not_guess_whether_an_alias_is_meant_for_it(start):
+    _, err, status = finish(start([*python(TURNLOG), "edge"], {"OPENAI_API_BASE": "http://127.0.0.1:9"}))
+    assert status and "only OPENAI_API_BASE is set; set OPENAI_BASE_URL" in err
+
+
+# Prints the number of each signal. SIGUSR2 ends it.
+LISTEN = """
+import os, signal
+numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2]
+signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+print(os.getpid(), flush=True)
+while True:
+    number = signal.sigwait(numbers)
+    print(int(number), flush=True)
+    if number == signal.SIGUSR2 and not signal.sigpending():
+        break
+"""
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_to_the_group_reaches_the_child_once(start, name):
+    process, number = start(run(LISTEN)), getattr(signal, name)
+    process.stdout.readline()
+    # While turnlog is stopped, a repeat cannot merge with the first delivery.
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
+    os.killpg(process.pid, number)
+    assert int(process.stdout.readline()) == number
+    process.send_signal(signal.SIGCONT)
+    process.send_signal(signal.SIGUSR2)
+    assert finish(process) == (f"{signal.SIGUSR2:d}\n", "", 0)
+
+
+@posix
+def test_an_earlier_death_of_the_witness_swallows_no_signal(monkeypatch):
+    with contextlib.closing(witness.Witness()) as watching:
+        for window, seen in ((3600, True), (0, False)):
+            monkeypatch.setattr(witness, "SAME_SIGNAL_S", window)
+            os.kill(watching._cat[0], signal.SIGTERM)
+            assert not watching.saw(signal.SIGCHLD)
+            assert [watching.saw(signal.SIGTERM), watching.saw(signal.SIGTERM)] == [seen, False]
+
+
+@posix
+def test_a_signal_to_the_group_follows_a_child_that_left_it(start):
+    process = start(run(f"import os; os.setpgid(0, 0)\n{LISTEN}"))
+    process.stdout.readline()
+    os.killpg(process.pid, signal.SIGUSR2)
+    assert finish(process) == (f"{signal.SIGUSR2:d}\n", "", 0)
+
+
+@posix
+@pytest.mark.parametrize("kill", ["killpg", "kill"])
+def test_sigkill_leaves_no_orphan(start, kill):
+    if kill == "kill" and sys.platform != "linux":
+        pytest.skip("only Linux ends a child with its parent")
+    process = start(run(LISTEN))
+    process.stdout.readline()
+    getattr(os, kill)(process.pid, signal.SIGKILL)
+    assert finish(process) == ("", "", -signal.SIGKILL)  # an orphan would hold the pipes open
+
+
+@posix
+def test_an_ignored_sigchld_is_inherited_and_keeps_the_status(start):
+    code = "import signal, sys; print(signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN); sys.exit(7)"
+    process = start(run(code), preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN))
+    assert finish(process) == ("True\n", "", 7)
+
+
+@posix
+@pytest.mark.parametrize(("content", "out", "status"), [("echo $1", "ran\n", 0), ("\0\1", "", 126)])
+def test_a_script_needs_no_shebang(start, tmp_path, content, out, status):
+    (tmp_path / "script").write_text(content)
+    (tmp_path / "script").chmod(0o755)
+    process = start([*python(TURNLOG), "run", "script", "ran"], {"PATH": str(tmp_path)})
+    assert finish(process)[::2] == (out, status)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("locale", [{"LANG": "C"}, {"LC_CTYPE": "C"}, {"LC_CTYPE": "C.UTF-8"}])
+def test_the_child_keeps_its_locale(start, locale):
+    process = start([*python(TURNLOG), "run", "sh", "-c", "echo $LC_CTYPE"], locale)
+    assert finish(process) == (locale.get("LC_CTYPE", "") + "\n", "", 0)

@@ -57,7 +57,10 @@ def test_each_piece_is_passed_on_before_the_next_exists(wire):
     ("request_line", "answer"),
     [
         ("POST /v1/messages/count_tokens", EMPTY),
-        ("GET /v1/responses", ("HTTP/1.1 307 Elsewhere", "Location: /next", "Content-Length: 0")),
+        (
+            "GET /v1/responses",
+            ("HTTP/1.1 307 Elsewhere", "Location: http://a.test/next", "Content-Length: 0"),
+        ),
         ("HEAD /", ("HTTP/1.1 200 OK", "Content-Length: 12")),
         ("DELETE /v1/files/1", ("HTTP/1.1 204 No Content",)),
     ],
@@ -70,6 +73,13 @@ def test_noise_is_relayed_and_not_recorded(wire, request_line, answer):
     server.send(*answer)
     assert client.head() == list(answer)
     assert wire.left_at_exit() == []
+
+
+def test_a_redirect_comes_back_through_the_edge(wire):
+    client, server = wire.call("/openai/v1/responses")
+    moved = f"Location: http://127.0.0.1:{wire.upstream_port}/v1/eu/responses"
+    server.send("HTTP/1.1 307 Elsewhere", moved, "Content-Length: 0")
+    assert client.head()[1] == "Location: /openai/v1/eu/responses"
 
 
 def test_a_client_that_expects_100_continue_gets_it(wire):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from turnlog.proxy_edge import claude, codex, network, windows
-from turnlog.proxy_edge.routes import Routes, is_model_exchange
+from turnlog.proxy_edge import claude, codex, launch, network, windows
+from turnlog.proxy_edge.routes import FIRST_PARTY, PROVIDERS, Routes, is_model_exchange
 from turnlog.topics.errors import UserError
 
 PORT = 4000
@@ -60,7 +60,7 @@ def test_with_nothing_configured_the_request_chooses_a_provider(target, headers,
 
 
 def test_a_configured_upstream_wins_and_keeps_its_path_and_query():
-    routes = Routes(PORT, {"OPENAI_API_BASE": f"{GATEWAY}/?version=1"})
+    routes = Routes(PORT, {"OPENAI_BASE_URL": f"{GATEWAY}/?version=1"})
     assert routes.url("/v1/responses?a=b", CHATGPT) == f"{GATEWAY}/responses?version=1&a=b"
 
 
@@ -272,3 +272,102 @@ def test_another_batch_file_gets_quoted_words_or_does_not_start(write, monkeypat
             windows.command_line(["tool", word])
     with pytest.raises(FileNotFoundError):
         windows.command_line(["missing"])
+
+
+ANTHROPIC, OPENAI = (set(provider.variables) for provider in PROVIDERS.values())
+
+
+def run_plan(words="app", environ=(), port=PORT):
+    program, *arguments = words.split()
+    return launch._plan_command(program, arguments, dict(environ), port)
+
+
+def routed_variables(plan):
+    return plan.environ.keys() & (ANTHROPIC | OPENAI)
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("shop/.env", "app"),
+        ("shop/.env.local", "app"),
+        (".env", "app"),
+        ("shop/api/.env", "python api/main.py"),
+        ("shop/prod.env", "node --env-file=prod.env"),
+        ("shop/.env.staging", "uv run --env-file .env.staging"),
+    ],
+)
+def test_a_gateway_in_a_dotenv_is_neither_beaten_nor_obeyed(write, file, words):
+    write("shop/api/main.py", "")
+    path = write(file, f"export OPENAI_BASE_URL='{GATEWAY}'\nANTHROPIC_BASE_URL=\nOTHER=1")
+    plan = run_plan(words)
+    assert routed_variables(plan) == ANTHROPIC
+    assert f"{path.name} sets OPENAI_BASE_URL" in plan.notice and GATEWAY not in repr(plan)
+    plan = run_plan(words, {"OPENAI_BASE_URL": "https://own.test"})
+    assert (reached(plan.routes, plan.environ["OPENAI_BASE_URL"]), plan.notice) == ("https://own.test", "")
+
+
+def test_an_inner_launch_takes_the_outer_edge_out_of_a_dotenvs_way(write):
+    outer = run_plan()
+    write("shop/.env", f"OPENAI_API_BASE={GATEWAY}")
+    assert routed_variables(run_plan("app", outer.environ, PORT + 1)) == ANTHROPIC
+
+
+def test_a_dotenv_leaves_the_agent_routed_and_its_programs_alone(write):
+    write("other/.env", f"OPENAI_BASE_URL={GATEWAY}\nANTHROPIC_BASE_URL={GATEWAY}")
+    plan = codex.plan(["-C", "../other"], {}, PORT)
+    assert (routed_variables(plan), plan.arguments[1]) == (set(), f"openai_base_url={EDGE}/codex/v1")
+    os.chdir("../other")
+    plan = claude.plan([], {}, PORT)
+    assert routed_variables(plan) == {"ANTHROPIC_BASE_URL"} and ".env" in plan.notice
+    assert claude_upstream(plan) == "https://api.anthropic.com"
+
+
+@pytest.mark.parametrize("alias", sorted((ANTHROPIC | OPENAI) - {"ANTHROPIC_BASE_URL", "OPENAI_BASE_URL"}))
+def test_an_alias_is_the_upstream_of_that_alias_alone(alias):
+    environ = {alias: GATEWAY}
+    assert claude_upstream(claude.plan([], environ, PORT)) == "https://api.anthropic.com"
+    assert codex.plan([], environ, PORT).routes.url("/codex/v1", ()) == "https://api.openai.com/v1"
+    # A client may read both, in either order, so the provider's other variables stay unset.
+    plan = run_plan("app", environ)
+    assert routed_variables(plan) == {alias} | (ANTHROPIC if alias in OPENAI else OPENAI)
+    assert reached(plan.routes, plan.environ[alias]) == GATEWAY and alias in plan.notice
+
+
+@pytest.mark.parametrize(
+    ("environ", "settings", "value"),
+    [
+        ({}, {}, "1"),
+        ({"ANTHROPIC_BASE_URL": "https://api.anthropic.com/"}, {}, "1"),
+        ({"ANTHROPIC_BASE_URL": "https://api.anthropic.com.gateway.test"}, {}, None),
+        ({"ANTHROPIC_BASE_URL": GATEWAY}, {}, None),
+        ({}, base_url(GATEWAY), None),
+        ({"CLAUDE_CODE_USE_BEDROCK": "1"}, {}, None),
+        ({FIRST_PARTY: "0"}, {}, "0"),
+        ({FIRST_PARTY: "1", "ANTHROPIC_BASE_URL": GATEWAY}, {}, "1"),
+    ],
+)
+def test_claude_is_told_when_the_edge_leads_to_anthropic(write, environ, settings, value):
+    outer = run_plan("app", environ).environ
+    write(".claude/settings.json", settings)
+    for start in (environ, outer):
+        for plan in (claude.plan(["-p"], start, PORT + 1), run_plan("app", start, PORT + 1)):
+            assert plan.environ.get(FIRST_PARTY) == value
+
+
+@pytest.mark.parametrize(
+    ("location", "expected"),
+    [
+        ("/team/v2/messages?a=%2f#b", "/anthropic/v2/messages?a=%2f#b"),
+        ("HTTPS://Gateway.test:443/team/v2?key=k&a=1", "/anthropic/v2?a=1"),
+        ("messages/", "/anthropic/v1/messages/"),
+        ("/team-2/v1", "https://gateway.test/team-2/v1"),
+        ("/team/../login", "https://gateway.test/login"),
+        ("http://gateway.test/team/v1", "http://gateway.test/team/v1"),
+        ("//other.test/team/v1", "https://other.test/team/v1"),
+        ("http://[bad", "http://[bad"),
+    ],
+)
+def test_a_redirect_below_the_upstream_leads_back_to_the_edge(location, expected):
+    routes = Routes(PORT, {"ANTHROPIC_BASE_URL": "https://me:secret@gateway.test/team?key=k"})
+    assert routes.location(location, "/anthropic/v1/messages", ()) == expected
