@@ -4,6 +4,7 @@ import re
 from datetime import datetime, timedelta
 
 from ..topics.codec import Head
+from ..topics.jsontext import pruned
 from ..topics.records import LOGIN_HEADER, Exchange
 from ..topics.rows import Call
 from .ids import row_id, unique
@@ -12,6 +13,7 @@ from .tree import Place
 from .wire.events import events
 from .wire.model import Drift, Family, Response
 
+FREE_DEPTH = 8  # of the JSON that a row copies from the provider
 RATE_LIMIT_HEADER = re.compile(
     r"(anthropic|x)-ratelimit-|x-codex-(plan-type|primary|secondary|credits)|retry-after"
 )
@@ -50,13 +52,13 @@ def describe(head: Head, exchange: Exchange, family: Family, response: Response)
         started_at=exchange.started_at,
         duration_ms=milliseconds(exchange.started_at, exchange.ended_at),
         first_token_ms=first_token_at and milliseconds(exchange.started_at, first_token_at),
-        usage=response.usage,
+        usage=pruned(response.usage, FREE_DEPTH),
         steps=response.steps,
         service_tier=response.service_tier,
         speed=response.speed,
         region=response.region,
         subscription=exchange.request_headers.get(LOGIN_HEADER) == "subscription",
-        rate_limits=limits | response.rate_limits,
+        rate_limits=limits | pruned(response.rate_limits, FREE_DEPTH),
         **vars(response.tokens),
     )
 

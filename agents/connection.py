@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -17,11 +18,10 @@ log = logging.getLogger("turnlog.worker")
 
 
 class Connection:
-    """For one task at a time."""
-
     def __init__(self, url: str, on_failure: Callable[[], None] = lambda: None) -> None:
         self._url, self._on_failure = url, on_failure
         self._db: Postgres | None = None
+        self._turn = threading.Lock()  # a cancelled caller's transaction runs on
 
     async def transact(self, work: Callable[[Postgres], T]) -> T:
         while True:
@@ -30,13 +30,16 @@ class Connection:
             except Unavailable as error:
                 log.warning("%s; trying again", error)
                 metrics.DATABASE_FAILURES.inc()
-                if self._db:
-                    self._db.close()
-                self._db = None
                 self._on_failure()
                 await asyncio.sleep(RETRY_S)
 
     def _transact(self, work: Callable[[Postgres], T]) -> T:
-        self._db = self._db or Postgres(self._url)
-        with self._db.transaction():
-            return work(self._db)
+        with self._turn:
+            self._db = db = self._db or Postgres(self._url)
+            try:
+                with db.transaction():
+                    return work(db)
+            except Unavailable:
+                db.close()
+                self._db = None
+                raise

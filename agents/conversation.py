@@ -20,6 +20,7 @@ rewrite and drop notes. These rules explain all that clients do (docs/conversati
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice, takewhile
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ from .tree import LANDMARKS, OUTPUT, TRACED, Node, Place, Ref
 from .wire import injected
 from .wire.model import Block
 from .wire.request import Message
+
+MAX_CALLS = 256  # in one response
 
 Find = Callable[[list[str]], Mapping[str, Anchor]]
 
@@ -60,8 +63,8 @@ class Conversation:
         self.tip = Place(self.root, self.root.ref)
         self.events: list[Event] = []
         self.origin: Anchor | None = None
-        self.calls: dict[str, Node] = {}
         self._by_id: dict[str, Node] = {}
+        self._written: dict[str | None, Block] = {}  # without their text, for references
         self._said: set[str] = set()
         self._echoes: list[str] = []
         self._siblings: Counter[str] = Counter()
@@ -78,6 +81,8 @@ class Conversation:
             for block in message.blocks:
                 if injected.is_invented(block, blocks[-1:]) and block.key not in self._said:  # rule 7
                     blocks.append(injected.context(block.text))
+                elif block.kind == "reference":
+                    blocks += filter(None, [self._written.get(block.item_id)])
                 elif block.kind != "aside":
                     blocks.append(block)
             ends.setdefault(len(blocks), (count, message.mark))
@@ -104,6 +109,8 @@ class Conversation:
         asked.turn_id, asked.withdrawn = attempt.turn_id, status == "interrupted"
         asked.answered |= status in ("completed", "incomplete") and any(b.kind in OUTPUT for b in blocks)
         for block in blocks:
+            if block.item_id:
+                self._written[block.item_id] = replace(block, text="")
             # A later history can arrive first, from another machine's spool.
             early = next((node for node in place.node.children_like(block) if node.recovered), None)
             if early:
@@ -174,9 +181,7 @@ class Conversation:
 
     def _result(self, place: Place, block: Block, recovered: bool = False) -> Place:
         """Rule 4."""
-        call = self.calls.get(block.call_id or "")
-        if call and call.ref.position > place.node.ref.position:  # a later call that has the same id
-            return place.past(block)
+        call = self._call_of(block, place)
         if known := (call.result if call else place.node.notes.get(block.key)):
             return place.past(block, ref=known)
         if call and call.inherited:  # the result that counts is in the thread that made the call
@@ -185,6 +190,11 @@ class Conversation:
         if call:
             call.result = place.last
         return place
+
+    def _call_of(self, result: Block, place: Place) -> Node | None:
+        """An id that may repeat means the nearest call above."""
+        above = (node for node in islice(place.node.upwards(), MAX_CALLS) if node.call_id == result.call_id)
+        return self._by_id.get(result.call_id or "") or next(above, None)
 
     def _summarize(self, blocks: list[Block], index: int) -> Place:
         """Rule 5. Returns the place after the summary at `index`."""
@@ -200,8 +210,9 @@ class Conversation:
                 place = self._add(place, block, recovered=True)
         place = self._add(place, summary)
         node = place.node
-        for block in after[: len(kept)]:
+        for block, original in zip(after, kept, strict=False):
             node = self._grow(node, block, place.last)
+            node.result = original.result
         return place
 
     def _repeated_end(self, landmarks: list[Block]) -> list[Node]:
@@ -209,12 +220,14 @@ class Conversation:
         end, summaries = self.tip.node, 0
         while end.kind == "summary" and end.above:  # one compaction can follow another
             end, summaries = end.above, summaries + 1
+        steps = 8 * len(landmarks)  # a history that repeats itself would fit at every start
         for start in islice(self.tip.node.upwards(), len(landmarks) + summaries + 1):
             run: list[Node] = []
-            for block in landmarks:
+            for block in islice(landmarks, steps):
                 if not (node := (run[-1] if run else start).find(block)):
                     break
                 run.append(node)
+            steps -= len(run)
             if run and run[-1].kind not in OUTPUT:  # rule 3
                 is_last = len(run) == len(landmarks)
                 run = run[:-1] if run[-1].answered or (run[-1].withdrawn and is_last) else run
@@ -243,7 +256,7 @@ class Conversation:
                 node = self._grow(place.node, block, Ref(self._position, self.origin and self.origin.item_id))
                 node.inherited = True
                 self._register(node, block)
-            elif block.kind == "tool_result" and (call := self.calls.get(block.call_id or "")):
+            elif block.kind == "tool_result" and (call := self._call_of(block, place)):
                 call.result = call.ref
             place = place.past(block, node)
         return min([own, *unsent]), place
@@ -276,8 +289,6 @@ class Conversation:
     def _register(self, node: Node, block: Block) -> None:
         if name := (block.key if block.kind == "summary" else block.id):
             self._by_id[name] = node
-        if block.kind == "tool_call":
-            self.calls[block.call_id or ""] = node
         self._said.add(block.key)
 
     def _next_id(self, above: Node, block: Block) -> str:

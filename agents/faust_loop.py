@@ -6,6 +6,8 @@ Stock Faust can lose records, and each setting here closes one way:
 - Its producer ignores failed sends. So handlers publish through `topics.kafka.Publisher`.
 - It drops records that were fetched during a rebalance, then seeks back only where a commit exists.
   So the consumer also seeks on partitions that have none.
+- It counts a commit that a rebalance refused as done, and then ignores the acks of the records that
+  it reads again. So the consumer takes that back.
 - With any table declared, flow resumes before that seek. So there are no tables.
 """
 
@@ -20,6 +22,7 @@ import faust
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 
+from ..sinks.offsets import Offsets
 from ..topics.errors import UserError
 from ..topics.kafka import Topic, consumer_group, servers, topic_name
 from ..topics.settings import Settings
@@ -33,6 +36,7 @@ log = logging.getLogger("turnlog.worker")
 
 
 class Incoming(NamedTuple):
+    topic: str
     partition: int
     offset: int
     value: bytes
@@ -45,30 +49,43 @@ Job = Callable[[], Awaitable[None]]
 class Plan(NamedTuple):
     agents: dict[tuple[Topic, ...], Handler]
     tasks: list[Job]  # they run for as long as the worker
-    raw_offsets: Callable[[], Awaitable[dict[int, int]]]  # where the database's archive ends
+    stored_offsets: Callable[[], Awaitable[Offsets]]  # how far the database holds the topics that feed it
     closers: list[Job]
 
 
-def _transport(raw_topic: str, plan: Plan) -> type[driver.Transport]:
+def _transport(settings: Settings, plan: Plan) -> type[driver.Transport]:
+    raw, usage = topic_name(settings, "raw"), topic_name(settings, "usage")
+
     class RewindingConsumer(driver.Consumer):
         logger = driver.logger
+        starts: Mapping[TP, int] = {}  # of the last seek
+
+        async def _commit_offsets(
+            self, offsets: Mapping[TP, int], start_new_transaction: bool = True
+        ) -> bool:
+            starts = self.starts
+            if (
+                not (done := await super()._commit_offsets(offsets, start_new_transaction))
+                and self.starts is not starts
+            ):
+                self._committed_offset.update({tp: self.starts.get(tp) or None for tp in offsets})
+            return done
 
         async def seek_to_committed(self) -> Mapping[TP, int]:
             """An empty or restored database lacks records that were committed. They are read again."""
-            committed, filed = await super().seek_to_committed(), await plan.raw_offsets()
+            stored, committed = await plan.stored_offsets(), await super().seek_to_committed()
             if not committed:
                 return committed
             starts = {}
             for tp, earliest in (await self.earliest_offsets(*committed)).items():
                 start = max(committed[tp] or 0, 0)
-                if tp.topic == raw_topic:
-                    start = min(start, filed.get(tp.partition, 0))
-                    if start < earliest:
-                        log.warning(
-                            "%s no longer holds offsets %s to %s, never filed", tp, start, earliest - 1
-                        )
+                if tp.topic != usage:
+                    start = min(start, stored.get((tp.topic, tp.partition), 0))
+                if tp.topic == raw and start < earliest:
+                    log.warning("%s no longer holds offsets %s to %s, never filed", tp, start, earliest - 1)
                 starts[tp] = max(start, earliest)
             await self.seek_wait(starts)
+            self.starts = starts
             return starts
 
     class Transport(driver.Transport):
@@ -103,7 +120,7 @@ def run(settings: Settings, loop: asyncio.AbstractEventLoop, plan: Plan) -> None
         stream_buffer_maxsize=2 * BATCH,
         worker_redirect_stdouts=False,
     )
-    app.transport = _transport(topic_name(settings, "raw"), plan)(app.conf.broker_consumer, app)
+    app.transport = _transport(settings, plan)(app.conf.broker_consumer, app)
     for topics, handler in plan.agents.items():
         source, name = app.topic(*(topic_name(settings, topic) for topic in topics)), "-".join(topics)
         app.agent(source, name=name, concurrency=1)(_agent(name, handler))
@@ -141,7 +158,10 @@ def _agent(name: str, handler: Handler) -> Callable[[Any], Awaitable[None]]:
                 messages = [event.message for event in events]
                 with metrics.BATCH_SECONDS.labels(name).time():
                     await handler(
-                        [Incoming(each.partition, each.offset, each.value or b"") for each in messages]
+                        [
+                            Incoming(each.topic, each.partition, each.offset, each.value or b"")
+                            for each in messages
+                        ]
                     )
                 for event in events:
                     await stream.ack(event)

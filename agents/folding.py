@@ -24,6 +24,7 @@ class State:
     stamp: int
     ordinal: int = 0  # of the last record in it
     size: int = 0
+    silent: int = 0  # the last ordinal that was folded only to restore the state
 
 
 class Cache:
@@ -31,17 +32,26 @@ class Cache:
 
     def __init__(self, limit: int = CACHE_BYTES) -> None:
         self._states: OrderedDict[Key, State] = OrderedDict()
+        self._unpacked: OrderedDict[Key, State] = OrderedDict()
         self.size, self._limit = 0, limit
 
-    def take(self, key: Key, stamp: int) -> State:
+    def take(self, key: Key, stamp: int, ordinal: int) -> State:
+        """A state that is before the record at `ordinal`, or that has delivered its rows."""
         state = self._states.pop(key, None)
         self.size -= state.size if state else 0
-        return state if state and state.stamp == stamp else State(SessionFold(key.user, key.session), stamp)
+        self._unpacked.pop(key, None)
+        usable = state and state.stamp == stamp and state.silent < ordinal
+        return state if state and usable else State(SessionFold(key.user, key.session), stamp)
 
     def put(self, key: Key, state: State) -> None:
         state.size = state.fold.size
-        self._states[key] = state
+        self._states[key] = self._unpacked[key] = state
         self.size += state.size
+        while self.size > self._limit and self._unpacked:  # unpacking costs far less than a refold
+            oldest = self._unpacked.popitem(last=False)[1]
+            oldest.fold.pack()
+            self.size += oldest.fold.size - oldest.size
+            oldest.size = oldest.fold.size
         while self.size > self._limit and len(self._states) > 1:
             self.size -= self._states.popitem(last=False)[1].size
 
@@ -65,11 +75,12 @@ class Folding:
             if known.parser_version != overview.PARSER_VERSION:
                 yield from self.refold([session, *folds.heirs(self._db, self._user, [session])])
         self.cursor = max(self.cursor, filed.position)
-        state = self._cache.take(key, self._stamps[session])
+        state = self._cache.take(key, self._stamps[session], filed.ordinal)
         if state.ordinal < filed.ordinal - 1:  # their rows were delivered by whoever folded them first
             missed = archive.session_records(self._db, self._user, session, state.ordinal)
             for earlier in takewhile(lambda each: each.ordinal < filed.ordinal, missed):
                 self._step(state, earlier)
+                state.silent = earlier.ordinal
         if state.ordinal < filed.ordinal:  # or it repeats a record that this process has delivered
             yield self._changes(state, filed)
         self._cache.put(key, state)
@@ -83,7 +94,7 @@ class Folding:
             yield self.drop(session)
             self._stamps[session] = stamp = folds.begin(self._db, key, overview.PARSER_VERSION).stamp
             state, records = (
-                self._cache.take(key, stamp),
+                self._cache.take(key, stamp, 1),
                 archive.session_records(self._db, self._user, session),
             )
             for filed in takewhile(lambda each: each.position <= self.cursor, records):
@@ -101,6 +112,8 @@ class Folding:
     def _changes(self, state: State, filed: Filed) -> Changes:
         outcome = self._step(state, filed)
         self.anchors.add(filed.position, outcome.anchors)
+        preambles = [row_id for table, row_id in outcome.rows if table == "preambles"]
+        folds.note_preambles(self._db, Key(self._generation, self._user, filed.head.session), preambles)
         return Changes.model_construct(
             generation=self._generation,
             user_id=self._user,

@@ -27,24 +27,24 @@ class Links:
     """Each method yields the links that it settles: a subagent's thread id, and its start."""
 
     def __init__(self) -> None:
-        self._free_starts: dict[str, deque[Start]] = defaultdict(deque)  # by task
-        self._waiting: dict[str, deque[str]] = defaultdict(deque)  # by task, or by a guardian's parent
+        self._free_starts: dict[str, deque[Start]] = defaultdict(deque)  # by parent and task
+        self._waiting: dict[str, deque[str]] = defaultdict(deque)  # the same; for a guardian, by parent
         self._starts: dict[tuple[str, str | None], Start] = {}  # by thread and call id
         self._running: dict[str, dict[str | None, Start]] = defaultdict(dict)  # by thread, then call id
         self._thread_named: dict[str, str] = {}
         self._start_naming: dict[str, Start] = {}
 
-    def was_asked(self, task: Block) -> bool:
-        return _key(task) in self._free_starts
+    def was_asked(self, parent: str, task: Block) -> bool:
+        return _key(parent, task) in self._free_starts
 
-    def is_unclaimed(self, task: Block) -> bool:
-        return bool(self._free_starts.get(_key(task)))
+    def is_unclaimed(self, parent: str, task: Block) -> bool:
+        return bool(self._free_starts.get(_key(parent, task)))
 
     def subagent(
         self, thread_id: str, names: list[str], task: Block | None, parent: str, is_guardian: bool
     ) -> Iterator[tuple[str, Start]]:
         self._thread_named.update(dict.fromkeys(names, thread_id))
-        key = parent if is_guardian else _key(task) if task else ""
+        key = parent if is_guardian else _key(parent, task) if task else ""
         free = self._free_starts.get(key, deque())
         if named := next(filter(None, map(self._start_naming.get, names)), None):
             yield thread_id, named
@@ -65,7 +65,7 @@ class Links:
             start = self._starts[thread_id, call.call_id] = start._replace(
                 agent_type=tools.agent_type_of(call)
             )
-            key = content_key(task)
+            key = content_key(thread_id, task)
             self._free_starts[key].append(start)
             if self._waiting.get(key):
                 yield self._waiting[key].popleft(), self._free_starts[key].popleft()
@@ -80,5 +80,5 @@ class Links:
                 yield self._thread_named[name], start
 
 
-def _key(task: Block) -> str:
-    return content_key((task.clue or task.text).strip())
+def _key(parent: str, task: Block) -> str:
+    return content_key(parent, (task.clue or task.text).strip())

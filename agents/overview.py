@@ -63,11 +63,12 @@ class Overview:
         return {"directory": directory, "repository": self._repository, "branch": None}
 
     def name(self, title: str, exchange: Exchange, asked: str) -> None:
-        """A title that the client generated, in answer to `asked`."""
-        self._facts["title"] = title = _shortened(title)
+        """A title that the client generated, in answer to `asked`. It is empty if that failed."""
+        if title := _shortened(title):
+            self._facts["title"] = title
         if QUOTED_PROMPT in asked:
             title_id = self._title_id(exchange, asked.partition(QUOTED_PROMPT)[2])
-            self._emit(Title(user_id=self._user, id=title_id, session_id=self._id, text=title))
+            self._emit(Title(user_id=self._user, id=title_id, session_id=self._id, text=title or None))
         if self._row:
             self._row = self._row.model_copy(update=self._facts)
             self._emit(self._row)

@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 
 import xxhash
 
-from ..topics.jsontext import dig, dumps, loads
+from ..topics.jsontext import dig, dumps, loads, objects
 from ..topics.rows import Preamble
 from .ids import row_id
-from .wire.model import Json, objects, parts, string
+from .wire.model import Json, parts, string
 from .wire.request import Message, Request
 
 # Claude Code's billing block changes with each thread, and in some builds with each request.

@@ -1,13 +1,15 @@
 """Folds one session's raw records, in order, into rows. No I/O and no clock: a refold gives the same rows."""
 
+import contextlib
+import sqlite3
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..topics import codec
 from ..topics.bases import Bases
-from ..topics.errors import BadRecord
-from ..topics.jsontext import as_object
+from ..topics.errors import BadRecord, UserError
+from ..topics.jsontext import as_object, dig, pruned
 from ..topics.records import KINDS, Exchange, LaunchRecord
 from ..topics.rows import Anchor, AnyRow, Call, Drift, Fault, Launch
 from . import calls
@@ -20,12 +22,12 @@ from .repositories import workplace_of
 from .threads import Strand, Threads
 from .tree import Place
 from .wire import family_of
-from .wire.model import Block, Response, string
+from .wire.model import Block, Family, Response, string
 from .wire.request import Message, Request, read_request
 
 MAX_DRIFT_KINDS = 200
-# What odd input or a parser's bug raises. A failing database, in `find`, raises none of these.
-FAULTS = (BadRecord, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+# Not the record's fault: `find` could not reach the database, or the machine is out of memory.
+OUTSIDE = (UserError, sqlite3.Error, MemoryError)
 
 
 @dataclass
@@ -59,7 +61,10 @@ class SessionFold:
     @property
     def size(self) -> int:
         """Roughly the bytes that it holds: each body and its parsed form, and the trees."""
-        return 3 * self._bases.size + 1500 * (self._threads.item_count + len(self._chains)) + 10_000
+        return self._bases.size + 1500 * (self._threads.item_count + len(self._chains)) + 10_000
+
+    def pack(self) -> None:
+        self._bases.pack()
 
     def fold(self, head: codec.Head, payload: bytes, find: Find) -> Outcome:
         """Raises only what `find` raises. Any other failure is the same at each refold, and is reported."""
@@ -73,7 +78,9 @@ class SessionFold:
                 self._emit(_launch(head, record))
             elif isinstance(record, Exchange):
                 self._exchange(head, record, response, patch, find)
-        except FAULTS as error:
+        except OUTSIDE:
+            raise
+        except Exception as error:
             self._fault(head, "the record", error)
         return outcome
 
@@ -104,23 +111,15 @@ class SessionFold:
             return self._note_drift(f"path {exchange.url}")
         if exchange.omitted not in (None, "usage_only"):
             self._note_drift(f"body omitted: {exchange.omitted}")
-        request = None
-        try:
-            if exchange.request:
-                held, base = self._bases.restore(head, exchange.request, patch)
-                request = read_request(
-                    family, held.body, base.parsed, exchange.request.prefix, self._note_drift
-                )
-                held.parsed = request
-        except FAULTS as error:  # the response still tells the cost
-            self._fault(head, "the request", error)
+        request = self._request(head, exchange, patch, family)
         response = calls.read_response(family, exchange, body, self._note_drift)
         if exchange.socket and not response.id and not _opens_turn(request):
             return self._between_turns(exchange, request, response)
         call = calls.describe(head, exchange, family, response)
         if call.id in self._call_ids:  # two edges saw it
             return None
-        self._call_ids.add(call.id)
+        if response.status in ("completed", "incomplete"):
+            self._call_ids.add(call.id)
         self._emit(call)  # first, so that its cost survives whatever follows
         self._last_call = call
         self._overview.locate(call, exchange)
@@ -129,6 +128,24 @@ class SessionFold:
             self._converse(call, exchange, request, response, find)
         return None
 
+    def _request(self, head: codec.Head, exchange: Exchange, patch: bytes, family: Family) -> Request | None:
+        if not exchange.request:
+            return None
+        try:
+            held, base = self._bases.restore(head, exchange.request, patch)
+            if base.body and not base.parsed:  # it was packed, and no row may depend on that
+                with contextlib.suppress(Exception):
+                    base.parsed = read_request(family, base.body, None, 0, lambda _: None)
+            held.parsed = read_request(
+                family, held.body, base.parsed, exchange.request.prefix, self._note_drift
+            )
+        except OUTSIDE:
+            raise
+        except Exception as error:  # the response still tells the cost
+            self._fault(head, "the request", error)
+            return None
+        return held.parsed
+
     def _between_turns(self, exchange: Exchange, request: Request | None, response: Response) -> None:
         if request and request.get("type") == "session.update":
             preambles = self._sockets.get(exchange.socket, Preambles())
@@ -136,13 +153,17 @@ class SessionFold:
                 preambles
             )
         if response.rate_limits and self._last_call:
-            self._last_call.rate_limits = self._last_call.rate_limits | response.rate_limits
+            self._last_call.rate_limits = self._last_call.rate_limits | pruned(
+                response.rate_limits, calls.FREE_DEPTH
+            )
             self._emit(self._last_call)
 
     def _converse(
         self, call: Call, exchange: Exchange, request: Request, response: Response, find: Find
     ) -> None:
-        previous = string(request.get("previous_response_id")) or None
+        kept = request.get("conversation")  # a history that the provider holds
+        held = string(kept) or string(dig(kept, "id")) or None
+        previous = string(request.get("previous_response_id")) or held
         chain = self._chains.get(previous, Chain())
         earlier = self._sockets.get(exchange.socket, Preambles()).over(chain.preambles)
         preambles, history = self._shelf.take(request, earlier)
@@ -159,7 +180,7 @@ class SessionFold:
         else:
             strand = self._threads.of(who)
             start = chain.place if chain.strand is strand else None
-            if previous and previous not in self._chains:  # it names a response from before capture began
+            if not held and previous and previous not in self._chains:  # it is from before capture began
                 start = strand.conversation.tip
             late = exchange.started_at < strand.row.started_at  # another machine's spool came first
             attempt = who.attempt._replace(repeats=True) if late else who.attempt
@@ -167,8 +188,10 @@ class SessionFold:
             self._turn(call, who, strand, response)
             chain = Chain(preambles, strand, strand.conversation.tip)
         calls.split_context(call, preambles, read)
-        if response.id and "previous_response_id" in request.family.FIELDS:
-            self._chains[response.id] = chain
+        if "previous_response_id" in request.family.FIELDS:
+            # A provider adds nothing to the history that it holds unless the request succeeds.
+            names = (response.id, held if response.status in ("completed", "incomplete") else None)
+            self._chains |= dict.fromkeys(filter(None, names), chain)
         return None
 
     def _turn(self, call: Call, who: Identity, strand: Strand, response: Response) -> None:
@@ -193,7 +216,7 @@ class SessionFold:
         asked = [block.text for block in who.last_words if block.kind == "prompt"]
         # Older clients begin the model's JSON answer for it.
         title = string((as_object(answer) or as_object("{" + answer)).get("title")).strip()
-        if title and call.purpose in ("title", "other"):
+        if call.purpose == "title" or (title and call.purpose == "other"):
             call.purpose = "title"
             self._overview.name(title, who.exchange, "".join(asked[-1:]))
         strand = self._threads.side(call.purpose, call.started_at)

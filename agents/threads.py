@@ -12,6 +12,7 @@ from .conversation import Conversation, Event, kept_anchor
 from .identity import Identity
 from .ids import row_id
 from .links import Links, Start
+from .tree import MAX_TWINS
 from .wire.model import Block
 from .wire.request import Message
 
@@ -79,14 +80,14 @@ class Threads:
             return owner
         if self._compacting and any(b.kind == "summary" for message in history for b in message.blocks):
             return self._compacting[-1]
-        first = _opening(history)
-        if not first or not (who.is_subagent or self._links.was_asked(first)):
+        first, main = _opening(history), self._id(MAIN)
+        if not first or not (who.is_subagent or self._links.was_asked(main, first)):
             return MAIN
         twins = self._unnamed.setdefault(first.key, [])
         continues = any(message.role == "assistant" for message in history)
-        for twin in reversed(twins):
+        for twin in reversed(twins[-MAX_TWINS:]):
             root = twin.conversation.root
-            retries = not (root.find(first) or root).answered and not self._links.is_unclaimed(first)
+            retries = not (root.find(first) or root).answered and not self._links.is_unclaimed(main, first)
             if continues or retries:
                 return twin
         return f"task {first.key} {len(twins)}"

@@ -28,9 +28,10 @@ class Node:
     above: "Node | None" = None
     kind: str = ""
     wire_id: str | None = None
-    partial_text: str = ""
+    call_id: str | None = None
     children: dict[str, list["Node"]] = field(default_factory=dict)  # by key, oldest first
     outputs: list["Node"] = field(default_factory=list)  # the children that the model wrote
+    partials: tuple[tuple[str, "Node"], ...] = ()  # those that were cut off, with their text
     notes: dict[str, Ref] = field(default_factory=dict)
     parent_id: str | None = None
     recovered: bool = False
@@ -43,8 +44,9 @@ class Node:
     broke_off_at: "Place | None" = None  # after the output that its response had finished
 
     def grow(self, node_id: str, ref: Ref, block: Block) -> "Node":
-        child = Node(node_id, ref, self, block.kind, block.id)
-        child.partial_text = block.text.strip() if block.kind == "partial" else ""
+        child = Node(node_id, ref, self, block.kind, block.id, block.call_id)
+        if block.kind == "partial":
+            self.partials += ((block.text.strip(), child),)
         self.children.setdefault(block.key, []).append(child)
         if block.kind in OUTPUT:
             self.outputs.append(child)
@@ -82,7 +84,7 @@ class Node:
         if equal or block.kind != "assistant":
             return equal
         # The client may have stopped reading an interrupted answer before the edge did.
-        return [child for child in self.outputs if child.partial_text.startswith(block.text.strip())]
+        return [child for text, child in self.partials if text.startswith(block.text.strip())]
 
 
 class Place(NamedTuple):

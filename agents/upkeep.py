@@ -22,7 +22,6 @@ from .pricing import Prices
 POLL_S = 0.5
 EXPIRY_S = 600
 WATCH_S = 5
-CACHE_BYTES = 64 * 2**20
 
 log = logging.getLogger("turnlog.worker")
 
@@ -34,7 +33,7 @@ class Upkeep:
         self._forget_sessions()
 
     def _forget_sessions(self) -> None:
-        self._pipeline = Pipeline(self._prices, CACHE_BYTES)
+        self._pipeline = Pipeline(self._prices, self._settings.cache_mb * 2**19)
 
     async def maintain(self) -> None:
         expired_at = -EXPIRY_S

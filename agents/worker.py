@@ -7,15 +7,18 @@ raw ─► conversation ─► items ──────────────�
 import asyncio
 import contextlib
 import logging
+from collections.abc import Callable
 
 from aiokafka.errors import KafkaError
 
-from ..sinks import archive, generations, tables
+from ..sinks import generations, offsets, tables, unreadable
 from ..sinks.database import Database
+from ..sinks.offsets import Offsets
 from ..sinks.postgres import Postgres
+from ..sinks.unreadable import Unreadable
 from ..topics import codec, rows
 from ..topics.errors import BadRecord, UserError
-from ..topics.kafka import Outgoing, Publisher, create_missing_topics, topic_name
+from ..topics.kafka import Outgoing, Publisher, create_missing_topics
 from ..topics.rows import Changes
 from ..topics.settings import Settings
 from . import faust_loop, metrics
@@ -29,72 +32,104 @@ from .price_table import load_prices
 from .pricing import Prices
 from .upkeep import Upkeep
 
+REPEAT_S = 30
+
 log = logging.getLogger("turnlog.worker")
 
 
 class Agents:
     def __init__(self, settings: Settings, prices: Prices, publisher: Publisher, outbox: Outbox) -> None:
-        self._url, self._raw_topic = settings.database_url, topic_name(settings, "raw")
         self._prices, self._publisher, self._outbox = prices, publisher, outbox
-        self._archive = Connection(self._url, self._forget_sessions)
-        self._tables, self._offsets = Connection(self._url), Connection(self._url)
-        self._filed: dict[int, int] = {}
+        self._cache_bytes = settings.cache_mb * 2**20
+        self._archive = Connection(settings.database_url, self._forget_sessions)
+        self._costs, self._tables, self._seeking = (Connection(settings.database_url) for _ in range(3))
         self._forget_sessions()
+        self._taken: Offsets = {}
 
     def _forget_sessions(self) -> None:
-        self._pipeline = Pipeline(self._prices)
+        self._pipeline = Pipeline(self._prices, self._cache_bytes)
 
-    async def filed_offsets(self) -> dict[int, int]:
-        return await self._offsets.transact(lambda db: archive.filed_offsets(db, self._raw_topic))
+    async def stored_offsets(self) -> Offsets:
+        return await self._seeking.transact(offsets.stored)
 
     async def conversation(self, messages: list[Incoming]) -> None:
-        offsets = {message.partition: message.offset + 1 for message in messages}
-
         def fold(db: Database) -> list[Outgoing]:
-            stored = archive.filed_offsets(db, self._raw_topic)
-            if any(stored.get(partition, 0) < offset for partition, offset in self._filed.items()):
-                raise UserError("the database has lost records that it had filed; a restart reads them again")
-            changes, unreadable = self._pipeline.process(db, (message.value for message in messages))
-            archive.note_offsets(db, self._raw_topic, offsets)
-            return self._outbox.prepare(db, changes) + [dead_letter(*each) for each in unreadable]
+            changes, rejected = self._pipeline.process(db, (message.value for message in messages))
+            return self._outbox.prepare(db, changes) + [dead_letter(*each) for each in rejected]
 
-        await self._publisher.publish(await self._archive.transact(fold))
-        self._filed |= offsets
+        await self._take_in(self._archive, messages, fold)
         metrics.CACHE_BYTES.set(self._pipeline.cache.size)
 
     async def cost(self, messages: list[Incoming]) -> None:
-        batch, dead = _read(messages)
+        batch, rejected = _read(messages)
+        if rejected:
+            await self._costs.transact(lambda db: unreadable.keep(db, rejected))
         done = (priced(self._prices, changes) for changes in batch)
-        await self._publisher.publish(
-            [Outgoing("calls", each.user_id, each.model_dump_json().encode()) for each in done] + dead
-        )
+        outgoing = [Outgoing("calls", each.user_id, each.model_dump_json().encode()) for each in done]
+        await self._publisher.publish(outgoing + [dead_letter(*each) for each in rejected])
 
     async def sink(self, messages: list[Incoming]) -> None:
-        batch, dead = _read(messages)
+        batch, rejected = _read(messages)
 
-        def write(db: Database) -> None:
+        def write(db: Database) -> list[Outgoing]:
             active = {generation.id for generation in generations.hold(db)}
-            tables.write(db, tables.still_current(db, [each for each in batch if each.generation in active]))
+            wanted = [each for each in batch if each.generation in active and not each.stored]
+            tables.write(db, tables.still_current(db, wanted))
+            unreadable.keep(db, rejected)
+            return [dead_letter(*each) for each in rejected]
 
-        if batch := [changes for changes in batch if not changes.stored]:
-            await self._tables.transact(write)
-        await self._publisher.publish(dead)
+        await self._take_in(self._tables, messages, write)
+
+    async def _take_in(
+        self, connection: Connection, messages: list[Incoming], work: Callable[[Database], list[Outgoing]]
+    ) -> None:
+        """Commits the work together with the messages' offsets, then publishes what it returns."""
+        reached, taken = (
+            {(each.topic, each.partition): each.offset + 1 for each in messages},
+            self._taken.copy(),
+        )
+
+        def checked(db: Database) -> list[Outgoing]:
+            stored = offsets.stored(db)
+            if any(stored.get(place, 0) < offset for place, offset in taken.items()):
+                raise UserError("the database has lost records that it held; a restart reads them again")
+            outgoing = work(db)
+            offsets.note(db, reached)
+            return outgoing
+
+        await self._publisher.publish(await connection.transact(checked))
+        self._taken |= reached
 
 
-def _read(messages: list[Incoming]) -> tuple[list[Changes], list[Outgoing]]:
-    batch, dead = [], []
+def _read(messages: list[Incoming]) -> tuple[list[Changes], list[Unreadable]]:
+    batch, rejected = [], []
     for message in messages:
         try:
             batch.append(codec.read(Changes, message.value, rows.VERSION))
         except BadRecord as error:
-            dead.append(dead_letter(str(error), message.value))
-    return batch, dead
+            rejected.append(Unreadable(f"on {message.topic}: {error}", message.value))
+    return batch, rejected
+
+
+class _Unrepeated(logging.Filter):
+    """While a server is down, its client would log the same line many times a second."""
+
+    def __init__(self) -> None:
+        self._logged: dict[tuple[str, int], float] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        line = record.pathname, record.lineno
+        if record.name.startswith("aiokafka") and record.created - self._logged.get(line, 0) < REPEAT_S:
+            return False
+        self._logged[line] = record.created
+        return True
 
 
 def work(settings: Settings) -> None:
     if not settings.kafka or not settings.database_url:
         raise UserError("a worker needs TURNLOG_KAFKA and TURNLOG_DATABASE_URL")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.root.handlers[0].addFilter(_Unrepeated())
     log.setLevel(logging.INFO)
     with contextlib.closing(Postgres(settings.database_url)) as database:
         database.migrate()
@@ -120,6 +155,6 @@ async def _connect(settings: Settings, prices: Prices) -> Plan:
     return Plan(
         agents={("raw",): agents.conversation, ("usage",): agents.cost, ("items", "calls"): agents.sink},
         tasks=[upkeep.maintain, upkeep.watch_database, upkeep.watch_broker, *cxdb],
-        raw_offsets=agents.filed_offsets,
+        stored_offsets=agents.stored_offsets,
         closers=[stop_serving, publisher.stop],
     )

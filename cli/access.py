@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..proxy_edge import gaps
 from ..proxy_edge.spool import Spool, waiting
-from ..sinks import generations
+from ..sinks import erasure, generations
 from ..sinks.database import MIGRATIONS, Database, open_embedded
 from ..topics.errors import UserError
 from ..topics.settings import Settings
@@ -50,7 +50,7 @@ def process_spool(settings: Settings, pipeline: "Pipeline | None" = None) -> Non
     gaps.report(settings)
     with Spool(settings) as spool, contextlib.closing(open_embedded(settings)) as db:
         before = settings.expiry()
-        expired = before and db.rows("SELECT 1 FROM archive_sessions WHERE last_at < ? LIMIT 1", [before])
+        expired = before and erasure.has_expired(db, before)
         behind = [lag.generation.id for lag in generations.lags(db) if lag.generation.live]
         if not (spool.depth() or expired or behind):
             return
@@ -82,11 +82,14 @@ def order(record: "Record", user: str, session: str, at: datetime | None = None)
     return list(codec.encode(head, record))
 
 
-def send(settings: Settings, messages: Iterable[tuple[str, list[bytes]]]) -> None:
-    """Puts each user's messages behind all that this home has captured, and hands them on."""
+def enqueue(settings: Settings, messages: Iterable[tuple[str, list[bytes]]]) -> None:
+    """Puts each user's messages behind all that this home has captured."""
     with Spool(settings) as spool:
         for user, theirs in messages:
             spool.append(user, theirs, reserve=True)
+
+
+def hand_on(settings: Settings) -> None:
     if not settings.kafka:
         return process_spool(settings)
     from ..proxy_edge import courier

@@ -13,7 +13,7 @@ from ..topics.errors import UserError
 from ..topics.records import Forget
 from ..topics.settings import Settings
 from . import output
-from .access import changing_tables, order, send, update_cxdb
+from .access import changing_tables, enqueue, hand_on, order, update_cxdb
 from .output import plural, safe
 
 WAIT_S = 60
@@ -23,7 +23,7 @@ def forget(settings: Settings, args: Namespace) -> None:
     now, whole_user = datetime.now(UTC), args.what == "user"
     with changing_tables(settings) as db:
         if whole_user:
-            user, sessions = args.name, erasure.sessions_begun_by(db, args.name, now)
+            user, sessions = args.name, erasure.sessions_of(db, args.name)
             if not sessions:
                 raise UserError(f"nothing is recorded for the user {user!r}")
         else:
@@ -36,7 +36,8 @@ def forget(settings: Settings, args: Namespace) -> None:
             for session in sessions:
                 Privacy(settings).withhold(session)
         names = ["*"] if whole_user else sessions
-        send(settings, [(user, order(Forget(whole_user=whole_user), user, name, now)) for name in names])
+        enqueue(settings, [(user, order(Forget(whole_user=whole_user), user, name, now)) for name in names])
+        hand_on(settings)
         deadline = time.monotonic() + WAIT_S
         while not erasure.is_banned(db, user, erasure.EVERY_SESSION if whole_user else sessions[-1], now):
             if time.monotonic() > deadline:

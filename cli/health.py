@@ -2,6 +2,7 @@
 
 import asyncio
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..sinks.database import Database
 from ..topics.errors import UserError
 from ..topics.settings import Settings
 from . import output
-from .access import changing_tables, order, send, tables, update_cxdb
+from .access import changing_tables, enqueue, hand_on, order, tables, update_cxdb
 from .output import plural
 
 BROKER_TIMEOUT_S = 10
@@ -55,10 +56,9 @@ def _of_tables(db: Database) -> dict[str, Any]:
 
     drift = db.rows("SELECT what, sum(count) AS n FROM drift GROUP BY 1 ORDER BY 2 DESC, 1")
     live, *others = generations.listed(db)
-    behind = {
-        each.id: sum(lag.records for lag in generations.lags(db) if lag.generation == each)
-        for each in (live, *others)
-    }
+    behind: Counter[int] = Counter()
+    for lag in generations.lags(db):
+        behind[lag.generation.id] += lag.records
     replay = None
     for other in others:
         state = "paused" if other.paused else "running" if behind[other.id] else "complete"
@@ -135,21 +135,13 @@ def _retry(settings: Settings, db: Database, letters: list[queries.Row]) -> None
     from ..topics.records import Retry
 
     sessions = sorted({(each["user_id"], each["session_id"]) for each in letters if each["session_id"]})
-    messages = [(user, order(Retry(), user, session)) for user, session in sessions]
+    enqueue(settings, [(user, order(Retry(), user, session)) for user, session in sessions])
     for letter in letters:
-        # One that is still unreadable comes back by itself.
-        taken = db.rows("DELETE FROM unreadable WHERE id = ? RETURNING message", [letter["id"]])
-        messages += [(_owner(row["message"]), [row["message"]]) for row in taken]
-    send(settings, messages)
+        with db.transaction():  # it stays listed unless it is spooled, and comes back if it fails again
+            taken = db.rows("DELETE FROM unreadable WHERE id = ? RETURNING user_id, message", [letter["id"]])
+            enqueue(settings, [(row["user_id"] or "", [row["message"]]) for row in taken])
+    hand_on(settings)
     update_cxdb(settings)
     output.lines(
         [f"Sent {plural(len(letters), 'dead letter')} through again. `turnlog dead` lists those that remain."]
     )
-
-
-def _owner(message: bytes) -> str:
-    """It decides the partition."""
-    from ..topics.jsontext import dig
-
-    user = dig(message.partition(b"\n")[0].decode(errors="replace"), "user")
-    return user if isinstance(user, str) else ""

@@ -9,7 +9,7 @@ from decimal import Decimal
 from tqdm import tqdm
 
 from ..agents import overview
-from ..sinks import archive, comparison, generations
+from ..sinks import comparison, generations, offsets
 from ..sinks.database import Database
 from ..topics.errors import UserError
 from ..topics.settings import Settings
@@ -79,10 +79,8 @@ async def _follow_workers(settings: Settings, db: Database, report: Callable[[in
         spans = await broker.spans("raw")
     last, polls = None, 0
     while True:
-        filed = archive.filed_offsets(db, kafka.topic_name(settings, "raw"))
-        unfiled = sum(
-            len(range(max(span.start, filed.get(tp.partition, 0)), span.stop)) for tp, span in spans.items()
-        )
+        filed = offsets.stored(db)
+        unfiled = sum(len(range(max(span.start, filed.get(tp, 0)), span.stop)) for tp, span in spans.items())
         if report(unfiled):
             return
         now = unfiled, generations.lags(db)

@@ -123,16 +123,3 @@ def _records(db: Database, where: str, values: Values) -> list[Filed]:
 def _joined(place: tuple[int, int], parts: Iterable[dict[str, Any]]) -> Filed:
     heads, pieces = zip(*(codec.split(part["message"]) for part in parts), strict=True)
     return Filed(heads[0], b"".join(pieces), *place)
-
-
-def filed_offsets(db: Database, topic: str) -> dict[int, int]:
-    """For each partition of the raw topic, the first offset that this database has not filed."""
-    rows = db.rows("SELECT * FROM archive_offsets WHERE topic = ?", [topic])
-    return {row["partition"]: row["next_offset"] for row in rows}
-
-
-def note_offsets(db: Database, topic: str, offsets: dict[int, int]) -> None:
-    query = """INSERT INTO archive_offsets VALUES (?, ?, ?) ON CONFLICT (topic, partition)
-        DO UPDATE SET next_offset = excluded.next_offset
-        WHERE excluded.next_offset > archive_offsets.next_offset"""
-    db.many(query, [(topic, *pair) for pair in sorted(offsets.items())])

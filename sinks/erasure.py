@@ -1,15 +1,15 @@
 """Removes sessions from the archive, and keeps them out."""
 
+from collections.abc import Iterable
 from datetime import datetime
 
-from .archive import Message
 from .database import Database
 
 EVERY_SESSION = ""
 
 
 def erase(db: Database, user: str, session: str) -> None:
-    for table in ("archive", "archive_sessions"):
+    for table in ("archive", "archive_sessions", "unreadable"):
         db.rows(f"DELETE FROM {table} WHERE user_id = ? AND session_id = ?", [user, session])
     db.rows("DELETE FROM heirs WHERE user_id = ? AND origin = ?", [user, session])
 
@@ -27,35 +27,39 @@ def is_banned(db: Database, user: str, session: str, at: datetime) -> bool:
     return bool(db.rows(query, [user, session, at]))
 
 
-def admitted(db: Database, user: str, messages: list[Message]) -> list[Message]:
-    names = sorted({EVERY_SESSION, *(message.head.session for message in messages)})
+def bans(db: Database, user: str, sessions: Iterable[str]) -> dict[str, datetime | None]:
+    """Those of these sessions, and under EVERY_SESSION the user's own."""
+    names = [EVERY_SESSION, *sessions]
     query = f"SELECT * FROM forgotten WHERE user_id = ? AND session_id IN ({', '.join('?' * len(names))})"
-    bans = {row["session_id"]: row["until"] for row in db.rows(query, [user, *names])}
-    kept = []
-    for message in messages:
-        head = message.head
-        if EVERY_SESSION in bans and head.at <= bans[EVERY_SESSION]:
-            # The archive had not seen this session. Its later requests would repeat what was forgotten.
-            ban(db, user, head.session, None)
-            bans[head.session] = None
-        if head.session not in bans or (bans[head.session] and head.at > bans[head.session]):
-            kept.append(message)
-    return kept
+    return {row["session_id"]: row["until"] for row in db.rows(query, [user, *names])}
 
 
-def sessions_begun_by(db: Database, user: str, moment: datetime) -> list[str]:
-    query = "SELECT session_id FROM archive_sessions WHERE user_id = ? AND first_at <= ?"
-    return [row["session_id"] for row in db.rows(query, [user, moment])]
+def sessions_of(db: Database, user: str) -> list[str]:
+    query = "SELECT session_id FROM archive_sessions WHERE user_id = ?"
+    return [row["session_id"] for row in db.rows(query, [user])]
 
 
-def idle_sessions(db: Database, since: datetime, user: str, limit: int) -> list[str]:
-    query = (
-        "SELECT session_id FROM archive_sessions WHERE last_at < ? AND user_id = ? ORDER BY last_at LIMIT ?"
+def erase_unreadable(db: Database, user: str) -> None:
+    db.rows("DELETE FROM unreadable WHERE user_id = ?", [user])
+
+
+def idle_sessions(
+    db: Database, since: datetime, limit: int, user: str | None = None
+) -> list[tuple[str, str]]:
+    """With their users. A hidden thread that titled a session lasts as long as that session."""
+    query = """SELECT user_id, session_id FROM archive_sessions a
+        WHERE last_at < ? AND user_id = coalesce(?, user_id) AND NOT EXISTS (
+            SELECT 1 FROM titles t JOIN sessions_rows s ON s.user_id = t.user_id AND s.title_id = t.id
+            WHERE t.user_id = a.user_id AND t.session_id = a.session_id AND s.last_at >= ?
+        ) ORDER BY last_at LIMIT ?"""
+    return [(row["user_id"], row["session_id"]) for row in db.rows(query, [since, user, since, limit])]
+
+
+def has_expired(db: Database, since: datetime) -> bool:
+    return bool(
+        idle_sessions(db, since, 1) or db.rows("SELECT 1 FROM unreadable WHERE at < ? LIMIT 1", [since])
     )
-    return [row["session_id"] for row in db.rows(query, [since, user, limit])]
 
 
-def idle_user(db: Database, since: datetime) -> str | None:
-    """One who has a session with no record since then."""
-    rows = db.rows("SELECT user_id FROM archive_sessions WHERE last_at < ? LIMIT 1", [since])
-    return rows[0]["user_id"] if rows else None
+def expire_unreadable(db: Database, since: datetime) -> None:
+    db.rows("DELETE FROM unreadable WHERE at < ?", [since])

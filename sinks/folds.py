@@ -48,19 +48,22 @@ def hold(db: Database, users: Iterable[str]) -> None:
 def drop(db: Database, key: Key) -> None:
     """Removes a fold and all its rows."""
     db.lock(f"folds {key.user}")
-    used = db.rows(f"SELECT DISTINCT system_id, tools_id FROM calls_rows WHERE {_ONE}", key)
+    used = db.rows(f"DELETE FROM preamble_uses WHERE {_ONE} RETURNING preamble_id", key)
     for table in ("folds", "anchors"):
         db.rows(f"DELETE FROM {table} WHERE {_ONE}", key)
     for table in ROW_TABLES:
         if table != "preambles":
             where = _ONE.replace("session_id", "id") if table in _NAMED_BY_SESSION else _ONE
             db.rows(f"DELETE FROM {table}_rows WHERE {where}", key)
-    # Sessions share these.
     unused = """DELETE FROM preambles_rows WHERE generation = ? AND user_id = ? AND id = ? AND NOT EXISTS
-        (SELECT 1 FROM calls_rows WHERE generation = ? AND user_id = ? AND ? IN (system_id, tools_id))"""
-    ids = {each for row in used for each in row.values() if each}
-    db.many(unused, [(key.generation, key.user, each) * 2 for each in ids])
+        (SELECT 1 FROM preamble_uses WHERE generation = ? AND user_id = ? AND preamble_id = ?)"""
+    db.many(unused, [(key.generation, key.user, row["preamble_id"]) * 2 for row in used])
     pending.note(db, [Changes(generation=key.generation, user_id=key.user, session_id=key.session)])
+
+
+def note_preambles(db: Database, key: Key, ids: Iterable[str]) -> None:
+    query = "INSERT INTO preamble_uses VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING"
+    db.many(query, [(*key, each) for each in ids])
 
 
 def note_heir(db: Database, user: str, origins: Iterable[str], heir: str) -> None:

@@ -39,6 +39,11 @@ def hold(db: Database) -> list[Generation]:
     return listed(db)
 
 
+def holding(db: Database, user: str) -> list[int]:
+    """Those with rows of this user, also one whose discard was interrupted."""
+    return [row["generation"] for row in db.rows("SELECT generation FROM cursors WHERE user_id = ?", [user])]
+
+
 def cursor(db: Database, generation: int, user: str) -> int:
     rows = db.rows("SELECT position FROM cursors WHERE generation = ? AND user_id = ?", [generation, user])
     return rows[0]["position"] if rows else 0
@@ -108,6 +113,9 @@ def switch(db: Database, forward: bool) -> Generation:
             raise UserError(
                 f"that generation is unfinished, {behind:,} records behind; `turnlog replay` resumes it"
             )
+        older = "SELECT 1 FROM folds WHERE generation = ? AND parser_version < ? LIMIT 1"
+        if forward and db.rows(older, [other.id, other.parser_version]):
+            raise UserError("an older worker changed this replay: upgrade all, discard it, and replay again")
         db.rows("UPDATE generations SET live = FALSE WHERE live")
         db.rows("UPDATE generations SET live = TRUE, paused = FALSE WHERE id = ?", [other.id])
         pending.mark_all(db)
@@ -121,7 +129,13 @@ def discard(db: Database) -> None:
         dropped = db.rows("DELETE FROM generations WHERE NOT live RETURNING id")
     # Apart from that, so that capture does not wait for it. It also ends a discard that was interrupted.
     with db.transaction():
-        for table in ("cursors", "folds", "anchors", *(f"{name}_rows" for name in ROW_TABLES)):
+        for table in (
+            "cursors",
+            "folds",
+            "anchors",
+            "preamble_uses",
+            *(f"{name}_rows" for name in ROW_TABLES),
+        ):
             db.rows(f"DELETE FROM {table} WHERE generation NOT IN (SELECT id FROM generations)")
     if not dropped:
         raise UserError("there is only the live generation, which cannot be discarded")

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
-import xxhash
 from pydantic_core import to_json
 
 from ..topics.rows import AnyRow, Changes, Tombstone
@@ -19,13 +18,6 @@ COLUMNS = {
     ]
     for model in get_args(AnyRow)
 }
-
-
-class Unreadable(NamedTuple):
-    """A message that the archive could not file."""
-
-    cause: str
-    message: bytes
 
 
 def still_current(db: Database, batch: list[Changes]) -> list[Changes]:
@@ -48,11 +40,6 @@ def write(db: Database, batch: Iterable[Changes]) -> None:
     for table, rows in sorted(newest.items()):
         db.many(_upsert(table), [(*key, rows[key][0], *_values(table, rows[key][1])) for key in sorted(rows)])
     pending.note(db, batch)
-
-
-def write_unreadable(db: Database, found: list[Unreadable]) -> None:
-    rows = [(xxhash.xxh3_64_hexdigest(each.message), *each) for each in found]
-    db.many("INSERT INTO unreadable VALUES (?, ?, ?) ON CONFLICT DO NOTHING", rows)
 
 
 def _values(table: str, row: AnyRow) -> list[Any]:

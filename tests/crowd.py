@@ -74,7 +74,12 @@ def lag(laptop):
 def settle(laptop, seconds=90):
     """Until the workers have committed every message. The topics are read in the order of their flow."""
     if "TURNLOG_KAFKA" in laptop.env:
-        wait_for(lambda: not any(lag(laptop).values()), "the workers", seconds)
+
+        def committed():
+            assert lag(laptop) == dict.fromkeys(("raw", "items", "usage", "calls"), 0)
+            return True
+
+        wait_for(committed, "the workers", seconds)
 
 
 def differences(got, wanted):

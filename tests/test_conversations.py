@@ -281,3 +281,58 @@ def test_a_missing_base_costs_the_text_and_not_the_money(tape):
     tables = fold([tape.messages[1:]])
     assert [each["input_tokens"] for each in tables.calls] == [10]
     assert "launch-1:0, which is missing" in tables.dead_letters[0]["cause"]
+
+
+LOOKUP = {
+    "type": "function_call",
+    "id": f"fc_{1:020}",
+    "call_id": f"call_{1:020}",
+    "name": "f",
+    "arguments": "",
+}
+FOUND = {"type": "function_call_output", "call_id": LOOKUP["call_id"], "output": "42"}
+ASKED = {"role": "user", "content": "one"}
+
+
+@pytest.mark.parametrize(
+    ("history", "fields"),
+    [
+        ([ASKED, LOOKUP, FOUND], {}),
+        ([ASKED, {"type": "item_reference", "id": LOOKUP["id"]}, FOUND], {}),
+        ([ASKED, {"id": LOOKUP["id"]}, FOUND], {}),
+        ([FOUND], {"conversation": "conv_1"}),
+        ([FOUND], {"conversation": {"id": "conv_1"}}),
+    ],
+)
+def test_a_history_that_the_provider_holds_gives_the_same_conversation(tape, history, fields):
+    answer = {"type": "message", "role": "assistant", "content": "It is 42."}
+    for given, output in (([ASKED], LOOKUP), (history, answer)):
+        tape.exchange(RESPONSES_URL, {"input": given, **fields}, {"output": [output]})
+    items = tape.fold().items
+    assert [item["kind"] for item in items] == ["prompt", "tool_call", "tool_result", "assistant"]
+    assert [item["parent_id"] for item in items] == [None, *(item["id"] for item in items[:-1])]
+
+
+def test_interleaved_conversations_that_share_a_call_id_keep_their_own_results(tape):
+    same = {"type": "tool_use", "id": "call_0", "name": "Read", "input": {}}
+    for name in "XY":
+        send(tape, [user(name)], same)
+    for name in "XY":
+        send(
+            tape,
+            [
+                user(name),
+                model(same),
+                user({"type": "tool_result", "tool_use_id": "call_0", "content": name}),
+            ],
+        )
+    assert tape.fold().texts("tool_result") == ["X", "Y"]
+
+
+def test_a_response_that_is_seen_twice_is_billed_once_from_its_whole_copy(tape):
+    start = {"type": "message_start", "message": {"id": f"msg_{1:020}", "usage": {"output_tokens": 1}}}
+    rest = [{"type": "message_delta", "delta": {}, "usage": {"output_tokens": 9}}, {"type": "message_stop"}]
+    for events in ([start], [start, *rest], [start, *rest]):
+        tape.exchange(MESSAGES_URL, {"messages": [user("one")]}, events)
+    tables = tape.fold()
+    assert ([each["output_tokens"] for each in tables.calls], tables.texts("prompt")) == ([9], ["one"])

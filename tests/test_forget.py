@@ -1,12 +1,18 @@
+import json
 import time
+from datetime import UTC, datetime
 
 import pytest
 from crowd import deliver, read, settle, stored
-from dialects import ask, user
+from dialects import ask, request, streamed, user
 from harness import wait_for
-from tape import Tape
+from tape import PRICES, RESPONSES_URL, USER, Tape, fold
 
+from turnlog.agents import embedded as runner
+from turnlog.agents.pipeline import Pipeline
+from turnlog.cli.access import order
 from turnlog.sinks.generations import ROW_TABLES
+from turnlog.topics.records import Forget
 
 DAY = 86_400
 SECRET = "the launch is on Tuesday"
@@ -124,3 +130,67 @@ def test_retention_removes_whole_sessions_that_have_been_idle(request, mode, tap
     deliver(laptop, tape.user, old)
     settle(laptop)
     assert session_ids(laptop) == ["resumed"]
+
+
+def forgetting(name, at=None):
+    return order(Forget(whole_user=name == "*"), USER, name, at and datetime.fromtimestamp(at, UTC))
+
+
+def title_request(tape, prompt, response):
+    hidden = {"session-id": "hidden", "x-codex-turn-metadata": '{"thread_source": "thread_title"}'}
+    body = request("responses", f"Make a title.\nUser prompt:\n{prompt}")
+    tape.exchange(RESPONSES_URL, body, response, hidden)
+
+
+def test_the_thread_that_titled_a_session_is_forgotten_with_it_even_if_it_failed(embedded, tape):
+    ask(tape, "responses", SECRET, "Noted.", {"session-id": "main"})
+    title_request(tape, SECRET, [])
+    deliver(embedded, USER, tape.messages)
+    embedded.run("forget", "session", "main", "--yes")
+    assert json.loads(embedded.run("export", "har").stdout)["log"]["entries"] == []
+
+
+def test_the_thread_that_titled_a_session_expires_no_sooner_than_it(tape):
+    ask(tape, "responses", "one", "First.", {"session-id": "main"})
+    title_request(tape, "one", streamed("responses", '{"title": "Numbers"}'))
+    before, tape.now = datetime.fromtimestamp(tape.now, UTC), tape.now + 40 * DAY
+    ask(tape, "responses", "two", "Second.", {"session-id": "main"})
+    tables = tape.fold()
+    runner.expire(tables.db, PRICES, before)
+    assert (tables.sessions[0]["title"], len(tables.calls)) == ("Numbers", 3)
+
+
+def test_a_system_prompt_goes_with_its_last_session_whatever_is_still_on_the_way(tape):
+    for name in ("one", "two"):
+        ask(tape, "anthropic", name, "Done.", {"session-id": name}, system=SECRET)
+    tables = tape.fold()
+    tables.db.rows("DELETE FROM calls_rows")  # they travel one topic further than the prompt
+    assert [row["text"] for row in fold([forgetting("one")], db=tables.db).preambles] == [SECRET]
+    assert fold([forgetting("two")], db=tables.db).preambles == []
+
+
+def test_forgetting_a_user_goes_by_the_order_of_records_and_not_by_their_clocks(tape):
+    now = tape.now + 10
+    early = talk(tape, "split", SECRET, "Noted.")
+    tape.now += 300
+    ahead = talk(tape, "ahead", SECRET, "Noted.")
+    broken = [ahead[0].replace(b'"seq":', b'"seq":-', 1)]
+    tape.relaunch()
+    later = talk(tape, "split", SECRET, "Noted.", "more", "More.")
+    afresh, once = talk(tape, "afresh", "hello", "Hello."), forgetting("*", now)
+    tables = fold([ahead + broken + once + later + afresh, early + once])
+    assert (tables.texts("prompt"), tables.dead_letters) == (["hello"], [])
+
+
+def test_erased_text_is_not_published_when_the_topic_is_read_again(tape):
+    messages = talk(tape, "private", SECRET, "Noted.") + forgetting("private")
+    assert [changes.rows for changes in Pipeline(PRICES).process(fold([]).db, messages).changes] == [[]]
+
+
+def test_forget_reaches_a_generation_whose_discard_was_interrupted(embedded, tape):
+    deliver(embedded, USER, talk(tape, "private", SECRET, "Noted."))
+    embedded.run("replay")
+    with stored(embedded) as tables:
+        tables.db.rows("DELETE FROM generations WHERE NOT live")
+    embedded.run("forget", "session", "private", "--yes")
+    assert mentions(embedded, SECRET) == []

@@ -11,10 +11,14 @@ from harness import PROGRAM, wait_for
 from releases import WRONG_PARSER, release
 from tape import PRICES, fold
 
+from turnlog.agents import embedded as runner
 from turnlog.agents import overview
 from turnlog.agents.pipeline import Pipeline
+from turnlog.cli.access import order
 from turnlog.sinks import generations
 from turnlog.topics import kafka
+from turnlog.topics.errors import UserError
+from turnlog.topics.records import Retry
 from turnlog.topics.settings import Settings
 
 USERS = [f"dev{number}@example.com" for number in range(4)]
@@ -202,3 +206,14 @@ def test_the_diff_ignores_ids(embedded, tmp_path, tapes):
     embedded.program = PROGRAM
     embedded.run("replay")
     assert lines(embedded, "replay", "diff") == []
+
+
+def test_a_replay_that_an_older_worker_changed_is_not_promoted(monkeypatch):
+    tape = busy_tape(USERS[0], 10)
+    tables = tape.fold()
+    with monkeypatch.context() as upgraded:
+        upgraded.setattr(overview, "PARSER_VERSION", overview.PARSER_VERSION + 1)
+        runner.catch_up(tables.db, PRICES, generations.start_replay(tables.db, overview.PARSER_VERSION).id)
+    fold([order(Retry(), tape.user, tables.sessions[0]["id"])], db=tables.db)
+    with pytest.raises(UserError, match="an older worker"):
+        generations.switch(tables.db, forward=True)

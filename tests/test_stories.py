@@ -40,14 +40,19 @@ def expected_thread(thread):
     return (
         thread.session,
         "subagent" if thread.parent else "main",
-        thread.started_by and thread.started_by.text,
+        (thread.depth, thread.started_by and thread.started_by.text),
         events,
     )
 
 
 def stored_threads(tables):
     items = {item["id"]: item for item in tables.items}
-    for thread in tables.threads:
+    threads = {thread["id"]: thread for thread in tables.threads}
+
+    def depth(thread):
+        return 1 + depth(threads[thread["parent_thread_id"]]) if thread["kind"] == "subagent" else 0
+
+    for thread in threads.values():
         said = [i for i in items.values() if i["thread_id"] == thread["id"]]
         said = [i for i in said if i["kind"] in (*SPOKEN, "reasoning", "tool_result")]
         index_of = {item["id"]: index for index, item in enumerate(said)}
@@ -68,7 +73,7 @@ def stored_threads(tables):
             assert (call["kind"], call["thread_id"]) == ("tool_call", thread["parent_thread_id"])
             task = None if thread["agent_type"] == "guardian" else call["text"].split('"')[3]
         if thread["kind"] != "side":
-            yield thread["session_id"], thread["kind"], task, tuple(events)
+            yield thread["session_id"], thread["kind"], (depth(thread), task), tuple(events)
 
 
 def check(story, tables):

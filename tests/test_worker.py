@@ -1,18 +1,22 @@
 """What a worker does when a record, the database or the worker itself is at fault."""
 
 import json
+import random
 import re
 
 import httpx
 import pytest
 from crowd import busy_tape, deliver, differences, read, rows_of, settle, stored
 from desk import on_topic
-from dialects import ask
+from dialects import ask, request, whole
 from harness import PROGRAM, wait_for
 from releases import CRASHING_PARSER, LATER_FORMAT, release
-from tape import USER, Tape, fold
+from tape import CHAT_URL, PRICES, USER, Tape, fold
 
+from turnlog.agents.pipeline import Pipeline
+from turnlog.cli.access import order
 from turnlog.sinks import folds, generations, tables
+from turnlog.topics.records import Retry
 from turnlog.topics.rows import Changes, Tombstone
 
 
@@ -110,7 +114,7 @@ def test_a_database_that_loses_commits_gets_them_again_after_a_restart(team):
     deliver(laptop, USER, tape.messages[:1])
     settle(laptop)
     with stored(laptop) as opened:  # as after a failover to a replica that was behind
-        names = "archive archive_users archive_sessions archive_offsets cursors folds items_rows calls_rows"
+        names = "archive archive_users archive_sessions offsets cursors folds items_rows calls_rows"
         opened.db.rows(f"TRUNCATE {', '.join(names.split())}")
     deliver(laptop, USER, tape.messages[1:])
     assert team.workers[0].process.wait(60) == 1
@@ -149,3 +153,49 @@ def test_a_sink_keeps_the_newest_revision_and_a_tombstone_outlasts_older_rows():
     assert write(3, named("third")) == write(2, named("second")) == ["third"]
     assert write(9, named("of another fold"), stamp=1) == ["third"]
     assert write(5, Tombstone(user_id=USER, id=call["id"], of="calls")) == write(4, named("fourth")) == []
+
+
+def test_no_odd_record_holds_up_those_behind_it(laptop):
+    tape, nested = Tape(), 1
+    for _ in range(300):
+        nested = {"deeper": nested}
+    body = whole("chat", "Hi.")
+    body["usage"]["extra"] = nested
+    tape.exchange(CHAT_URL, request("chat", "deep"), body)
+    for text in ("ancient", "last"):
+        ask(tape, "anthropic", text, "Done.", {"session-id": text})
+    deep, ancient, last = tape.messages
+    odd = [
+        re.sub(rb'"at":"[^"]+"', b'"at":"0001-01-01T00:00:00+01:00"', ancient, count=1),
+        order(Retry(), USER, "s")[0].replace(b'"version":1', b'"version":2', 1),
+        b'{"version":2}',
+    ]
+    deliver(laptop, USER, [deep, *odd, last])
+    settle(laptop)
+    assert prompts(laptop) == ["deep", "last"]
+    assert [bool(call["cost_usd"]) for call in read(laptop)["calls"].values()] == [True, True]
+    assert sorted("upgrade turnlog" in letter["cause"] for letter in dead(laptop)) == [False, True, True]
+
+
+def test_rows_that_the_database_lost_are_written_again_from_their_topics(team):
+    laptop, tape = team.laptop(), Tape()
+    ask(tape, "anthropic", "one", "Done.")
+    deliver(laptop, USER, tape.messages)
+    settle(laptop)
+    assert team.workers[0].stop() == 0
+    with stored(laptop) as opened:  # a replica that had the archive's commit, and not the sink's
+        opened.db.rows("TRUNCATE items_rows, calls_rows")
+        opened.db.rows("DELETE FROM offsets WHERE topic <> ?", [f"{team.topic_prefix}.raw"])
+    team.start_worker()
+    wait_for(lambda: not differences(read(laptop), rows_of(tape.fold())), "the rows")
+
+
+def test_a_record_between_the_parts_of_another_survives_a_crash_before_publishing():
+    tape, rng = Tape(), random.Random(1)
+    ask(tape, "anthropic", "small", "Done.", {"session-id": "s"})
+    tape.relaunch()
+    ask(tape, "anthropic", rng.randbytes(10**6).hex(" "), "Done.", {"session-id": "s"})
+    small, first_part, *rest = tape.messages
+    topic, db = [first_part, small, *rest], fold([]).db
+    Pipeline(PRICES).process(db, topic)
+    assert len(fold([[message] for message in topic], db=db).calls) == 2

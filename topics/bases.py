@@ -1,7 +1,10 @@
 """Restores one session's request bodies from their deltas, holding the same bases as each writer did."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import zstandard
 
 from . import delta
 from .codec import Head
@@ -15,6 +18,7 @@ class Held:
     seq: int | None
     body: bytes
     parsed: Any = None  # for the reader's own use
+    packed: bool = False
 
 
 class Bases:
@@ -23,7 +27,17 @@ class Bases:
 
     @property
     def size(self) -> int:
-        return sum(len(held.body) for slots in self._streams.values() for held in slots.values())
+        """A parsed body takes about twice its own size more."""
+        return sum(len(held.body) * (3 if held.parsed else 1) for held in self._all())
+
+    def pack(self) -> None:
+        """Compresses each body until it is a base again, and drops what it was parsed into."""
+        for held in self._all():
+            if not held.packed:
+                held.body, held.parsed, held.packed = zstandard.compress(held.body, 1), None, True
+
+    def _all(self) -> Iterator[Held]:
+        return (held for slots in self._streams.values() for held in slots.values())
 
     def restore(self, head: Head, change: delta.Delta, patch: bytes) -> tuple[Held, Held]:
         """The body, and its base."""
@@ -33,5 +47,7 @@ class Bases:
         base = next((held for held in slots.values() if held.seq == change.base), Held(None, b""))
         if base.seq != change.base:
             raise BadRecord(f"it is stored against record {head.stream}:{change.base}, which is missing")
+        if base.packed:
+            base.body, base.packed = delta.unpack(base.body), False
         slots[change.slot] = Held(head.seq, delta.decode(change, patch, base.body))
         return slots[change.slot], base

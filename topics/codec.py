@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 import zstandard
-from pydantic import AwareDatetime, BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from .delta import unpack
 from .errors import BadRecord, TooNew
 from .jsontext import mend
-from .records import KINDS, Name, Record
+from .records import KINDS, Moment, Name, Record
 
 VERSION = 1
 PART_BYTES = 900_000  # a broker with default limits takes a message of 1,000,000 bytes
@@ -39,7 +39,7 @@ class Head(Versioned):
     parts: int = Field(default=1, ge=1, le=MAX_PARTS)
     session: Name
     kind: Name
-    at: AwareDatetime
+    at: Moment
 
     @property
     def record_id(self) -> str:

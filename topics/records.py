@@ -1,5 +1,6 @@
 """Raw records: what a writer saw, redacted and otherwise unparsed. All rows derive from them."""
 
+from datetime import UTC, datetime
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AwareDatetime, BaseModel, Field
@@ -11,6 +12,9 @@ LOGIN_HEADER = "x-turnlog-login"
 FRAME_SEPARATOR = b"\x1e"  # between the frames of a socket's response; JSON text cannot hold it
 
 Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f]{1,256}$")]  # fits any index
+Moment = Annotated[
+    AwareDatetime, Field(gt=datetime(1900, 1, 1, tzinfo=UTC), lt=datetime(9000, 1, 1, tzinfo=UTC))
+]
 Integer = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 
 
@@ -32,7 +36,7 @@ class Forget(Record):
     """Erases the session in its head. It travels with the records, so that a rebuild obeys it too."""
 
     kind = "forget"
-    whole_user: bool = False  # then it erases every session that had begun by its time
+    whole_user: bool = False  # then it erases all the user's sessions, and late ones from before its time
 
 
 class Retry(Record):
@@ -44,7 +48,7 @@ class Retry(Record):
 class Captured(Record):
     # Each record repeats it, so that a session outlives its launch record in the topic.
     provenance: Provenance
-    started_at: AwareDatetime
+    started_at: Moment
 
 
 class LaunchRecord(Captured):
@@ -54,7 +58,7 @@ class LaunchRecord(Captured):
     program: str
     turnlog_version: str
     user_agent: str | None = None
-    ended_at: AwareDatetime | None = None
+    ended_at: Moment | None = None
     exit_status: Integer | None = None
     gaps: Integer = 0  # exchanges that were relayed and not recorded
 
@@ -68,8 +72,8 @@ class Exchange(Captured):
     request_headers: dict[str, str]
     status: Integer
     response_headers: dict[str, str]
-    first_token_at: AwareDatetime | None = None
-    ended_at: AwareDatetime
+    first_token_at: Moment | None = None
+    ended_at: Moment
     ending: Literal["complete", "client_abort", "upstream_abort"]
     socket: str | None = None
     # Why a body is missing. With `usage_only` both are there, reduced to ids, labels and counts.

@@ -68,7 +68,7 @@ class Title(Row):
 
     table: Literal["titles"] = "titles"
     session_id: str  # the one that generated it
-    text: str
+    text: str | None
 
 
 class Thread(Row):

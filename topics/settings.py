@@ -28,6 +28,7 @@ DEFAULTS: dict[str, Any] = {
     "replication": -1,  # the broker's default
     "topic_retention_days": 30,
     "retention_days": 0,  # for ever
+    "cache_mb": 128,
     "metrics": "127.0.0.1:9464",
     "labels": {},
     "redact": [],
@@ -53,6 +54,7 @@ SHAPES = {
     "partitions": (r"[1-9][0-9]{0,4}", "from 1 to 99999"),
     "replication": (r"-1|[1-9][0-9]?", "from 1 to 99, or -1 for the broker's default"),
     "topic_retention_days": (r"[0-9]{1,5}", "a number of days, or 0 for ever"),
+    "cache_mb": (r"[0-9]{1,7}", "a number of MiB"),
     "retention_days": (r"[0-9]{1,5}", "a number of days, or 0 for ever"),
 }
 
@@ -68,6 +70,7 @@ class Settings:
     topic_retention_days: int
     retention_days: int
     metrics: str
+    cache_mb: int
     labels: dict[str, Any]
     redact: list[str]
     exclude: list[str]

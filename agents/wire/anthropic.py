@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ...topics.jsontext import as_object, dig, dumps
+from ...topics.jsontext import as_object, dig, dumps, objects
 from ...topics.rows import Step, Tokens
 from ..ids import content_key, unique
 from . import injected
@@ -15,7 +15,6 @@ from .model import (
     attachment,
     count,
     flatten,
-    objects,
     parts,
     sealed_size,
     string,
@@ -27,7 +26,7 @@ SYSTEM: str = "system"
 FIELDS: frozenset[str] = frozenset(
     """model system tools tool_choice metadata max_tokens thinking context_management safeguards output_config
     output_format stream temperature top_k top_p stop_sequences service_tier speed inference_geo container
-    mcp_servers cache_control""".split()
+    mcp_servers cache_control diagnostics""".split()
 )
 
 # A delta's type: its own field, and the field of the block that it extends.

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ...topics.jsontext import as_object, dumps
+from ...topics.jsontext import as_object, dumps, objects
 from ..ids import unique
 from . import injected
-from .model import Block, Drift, Json, Response, attachment, count, flatten, objects, parts, string
+from .model import Block, Drift, Json, Response, attachment, count, flatten, parts, string
 from .openai_usage import read_usage
 
 NAME: str = "chat"

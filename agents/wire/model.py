@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from ...topics.jsontext import objects
 from ...topics.rows import CallStatus, ItemKind, Step, Tokens
 from ..ids import content_key
 
 Json = dict[str, Any]
 Drift = Callable[[str], None]  # told of each thing that a parser does not know
 
-# Beyond the kinds of item: a preamble that sits in the history, and the client's order for a side request.
-BlockKind = ItemKind | Literal["system", "tools", "aside"]
+# Beyond the kinds of item: a preamble in the history, the client's order for a side request, and
+# an item that is replayed by its id alone.
+BlockKind = ItemKind | Literal["system", "tools", "aside", "reference"]
 
 ATTACHMENT_SIZE = 6000  # an image costs about as many tokens as this many characters
 
@@ -24,6 +26,7 @@ class Block:
     text: str
     key: str = ""  # equal for a block and its replays
     id: str | None = None  # the client's or the server's own id, if it is unique
+    item_id: str | None = None  # by which a reference names it
     call_id: str | None = None
     name: str | None = None  # of a tool, of a task's recipient, or of an aside's purpose
     is_error: bool | None = None
@@ -86,10 +89,6 @@ def string(value: Any) -> str:
 def sealed_size(sealed: str) -> int:
     """The model reads encrypted content too. It is in base64."""
     return len(sealed) * 3 // 4
-
-
-def objects(value: Any) -> list[Json]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def parts(content: Any) -> list[Json]:

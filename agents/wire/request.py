@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import msgspec
 import xxhash
 
-from ...topics.jsontext import loads, mend
-from .model import Block, Drift, Family, objects
+from ...topics.jsontext import loads, mend, objects
+from .model import Block, Drift, Family
 
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ELEMENTS = msgspec.json.Decoder(list[msgspec.Raw])

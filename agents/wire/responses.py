@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from ...topics.jsontext import as_object, dig, dumps
+from ...topics.jsontext import as_object, dig, dumps, objects
 from ...topics.rows import CallStatus
 from ..ids import content_key, unique
 from . import injected
-from .model import Block, Drift, Json, Response, attachment, flatten, objects, parts, sealed_size, string
+from .model import Block, Drift, Json, Response, attachment, flatten, parts, sealed_size, string
 from .openai_usage import read_usage
 
 NAME: str = "responses"
@@ -58,7 +58,15 @@ WALL_TIME = re.compile(r"^Wall time:? (\d{1,9}(?:\.\d+)?) seconds", re.MULTILINE
 
 
 def read_message(message: Json, drift: Drift) -> list[Block]:
-    kind, item_id = string(message.get("type")) or "message", unique(message.get("id"))
+    blocks = _item(message, drift)
+    for block in blocks:
+        block.item_id = unique(message.get("id"))
+    return blocks
+
+
+def _item(message: Json, drift: Drift) -> list[Block]:
+    untyped = "message" if "role" in message else "item_reference"
+    kind, item_id = string(message.get("type")) or untyped, unique(message.get("id"))
     call_id = string(message.get("call_id"))
     by_server = kind in SERVER_TOOLS or message.get("execution") == "server"
     if kind == "message":
@@ -85,7 +93,9 @@ def read_message(message: Json, drift: Drift) -> list[Block]:
         return [Block("tools", dumps(message.get("tools")))]
     if kind == "agent_message":
         return [_agent_message(message, item_id)]
-    if kind not in ("item_reference", "configuration_update"):
+    if kind == "item_reference":
+        return [Block("reference", "")]
+    if kind != "configuration_update":
         drift(f"item {kind}")
     return []
 

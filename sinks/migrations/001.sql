@@ -29,14 +29,21 @@ CREATE TABLE archive_sessions (
 );
 CREATE INDEX archive_sessions_by_age ON archive_sessions (last_at);
 
-CREATE TABLE archive_offsets (
+CREATE TABLE offsets (
     topic TEXT NOT NULL,
     partition INTEGER NOT NULL,
     next_offset BIGINT NOT NULL,
     PRIMARY KEY (topic, partition)
 );
 
-CREATE TABLE unreadable (id TEXT PRIMARY KEY, cause TEXT NOT NULL, message BYTEA NOT NULL);
+CREATE TABLE unreadable (
+    id TEXT PRIMARY KEY,
+    user_id TEXT,
+    session_id TEXT,
+    at TIMESTAMPTZ NOT NULL,
+    cause TEXT NOT NULL,
+    message BYTEA NOT NULL
+);
 
 -- Records that are refused: a session's, or with an empty session_id a user's, for ever or up to a time.
 CREATE TABLE forgotten (
@@ -77,6 +84,16 @@ CREATE TABLE folds (
     parser_version INTEGER NOT NULL,
     PRIMARY KEY (generation, user_id, session_id)
 );
+
+-- Sessions share preambles. One goes with the last session that had it.
+CREATE TABLE preamble_uses (
+    generation BIGINT NOT NULL,
+    user_id TEXT NOT NULL,
+    session_id TEXT NOT NULL,
+    preamble_id TEXT NOT NULL,
+    PRIMARY KEY (generation, user_id, session_id, preamble_id)
+);
+CREATE INDEX uses_by_preamble ON preamble_uses (generation, user_id, preamble_id);
 
 CREATE TABLE anchors (
     generation BIGINT NOT NULL,
@@ -128,6 +145,7 @@ CREATE TABLE titles_rows (
     text TEXT,
     PRIMARY KEY (generation, user_id, id)
 );
+CREATE INDEX titles_by_session ON titles_rows (generation, user_id, session_id);
 CREATE VIEW titles AS SELECT
     user_id, id, session_id, text
 FROM titles_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
@@ -240,6 +258,7 @@ CREATE TABLE drift_rows (
     count BIGINT,
     PRIMARY KEY (generation, user_id, id)
 );
+CREATE INDEX drift_by_session ON drift_rows (generation, user_id, session_id);
 CREATE VIEW drift AS SELECT
     user_id, id, session_id, what, count
 FROM drift_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
@@ -258,7 +277,7 @@ CREATE TABLE faults_rows (
 CREATE VIEW dead_letters AS SELECT
     user_id, id, session_id, record_id, cause
 FROM faults_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted
-UNION ALL SELECT NULL, id, NULL, NULL, cause FROM unreadable;
+UNION ALL SELECT user_id, id, NULL, NULL, cause FROM unreadable;
 
 CREATE TABLE calls_rows (
     generation BIGINT NOT NULL,

@@ -59,6 +59,6 @@ DROP VIEW dead_letters;
 CREATE VIEW dead_letters AS SELECT
     user_id, id, session_id, record_id, cause
 FROM faults_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted
-UNION ALL SELECT NULL, id, NULL, NULL, cause FROM unreadable
+UNION ALL SELECT user_id, id, NULL, NULL, cause FROM unreadable
 UNION ALL SELECT user_id, thread_id || '-' || CAST(depth AS TEXT), session_id, record_id, refusal
 FROM cxdb_turns JOIN cxdb_contexts USING (user_id, thread_id) WHERE refusal IS NOT NULL;
