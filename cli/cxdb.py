@@ -20,6 +20,7 @@ LOCK = "cxdb.lock"  # a file apart, so that no query waits for CXDB
 TRIES, RETRY_S = 3, 0.3
 POLL_S, OUTAGE_POLL_S = 0.5, 5
 IDLE_S = 300  # a follower that starts anew has to fold each open session again
+BEHIND_S = 24 * 3600  # how long it stays to finish a backlog
 
 
 def deliver(settings: Settings, wait: float = 60) -> None:
@@ -58,10 +59,10 @@ def follow(settings: Settings) -> None:
                     return
 
 
-def _is_wanted(settings: Settings) -> bool:
+def _is_wanted(settings: Settings, within: float = IDLE_S) -> bool:
     """Whether a launch with these settings has called lately, and the home is still there."""
     try:
-        return time.time() - (settings.home / lock_name(settings)).stat().st_mtime < IDLE_S
+        return time.time() - (settings.home / lock_name(settings)).stat().st_mtime < within
     except FileNotFoundError:
         return False
 
@@ -75,7 +76,7 @@ def _follow(settings: Settings) -> bool:
     sync, pipeline, has_run = Sync(client), Pipeline(load_prices(settings)), False
     with contextlib.closing(client), contextlib.closing(open_embedded(settings)) as db:
         lock = settings.private_file(LOCK)
-        while _is_wanted(settings):
+        while _is_wanted(settings) or (_is_wanted(settings, BEHIND_S) and pending.backlog(db)):
             if waiting(settings, "embedded"):
                 process_spool(settings, pipeline)
             pause = POLL_S

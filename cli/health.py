@@ -29,7 +29,8 @@ def status(settings: Settings, args: Namespace) -> int:
     if settings.database_url or not settings.kafka:
         try:
             with tables(settings) as db:
-                facts |= _of_tables(db) | _of_cxdb(settings, db)
+                facts |= _of_tables(db)
+                facts |= _of_cxdb(settings, db)
         except UserError as error:
             problems.append(str(error))
     if settings.kafka:
@@ -73,6 +74,11 @@ def _of_tables(db: Database) -> dict[str, Any]:
 
 
 def _of_cxdb(settings: Settings, db: Database) -> dict[str, Any]:
+    if settings.cxdb_url:
+        from ..sinks.cxdb.client import Client
+
+        # It raises for a bad setting, which a follower has nowhere to report.
+        Client(settings.cxdb_url, settings.cxdb_token).close()
     if server := cursors.server(db):
         return {"cxdb": {"url": server.url, "backlog": pending.backlog(db), "trouble": server.trouble}}
     if settings.cxdb_url:

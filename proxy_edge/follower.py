@@ -18,6 +18,13 @@ def lock_name(settings: Settings) -> str:
     return f"follower-{zlib.crc32(f'{settings.cxdb_url} {settings.cxdb_token}'.encode()) & 0xFFFF:04x}.lock"
 
 
+def dismiss(settings: Settings) -> None:
+    """Ends the followers of earlier launches, which would send this launch's calls on too."""
+    with contextlib.suppress(OSError):
+        for lock in settings.home.glob("follower-*.lock"):
+            lock.unlink(missing_ok=True)
+
+
 class Caller:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._started = settings, None

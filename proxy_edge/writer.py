@@ -46,6 +46,8 @@ class Writer:
         self._shipper = None
         self._courier_called = False
         self._follower = follower.Caller(settings) if settings.cxdb_url and not settings.kafka else None
+        if not settings.cxdb_url:
+            follower.dismiss(settings)
         if settings.kafka:
             from .shipper import Shipper  # embedded launches do not pay for aiokafka
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import uuid
 
 import pytest
@@ -9,6 +10,9 @@ pytest.register_assert_rewrite("harness", "team")
 from harness import Turnlog  # noqa: E402
 from local_cluster import LocalCluster  # noqa: E402
 from team import Team  # noqa: E402
+
+# A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -240,17 +240,6 @@ def test_subagents_and_forks_are_linked_children(rig):
     assert {"Compaction", "Rewind"} <= {title for each in histories.values() for title in titles(each)}
 
 
-def test_a_subagent_that_is_linked_to_itself_hangs_below_the_main_thread(rig):
-    rig.talk("One.")
-    headers = {"x-claude-code-session-id": "one", "x-claude-code-agent-id": "helper"}
-    ask(rig.tape, "anthropic", "A task.", headers=headers)
-    rig.fold()
-    rig.db.rows("UPDATE threads_rows SET parent_thread_id = id WHERE kind = 'subagent'")
-    rig.sync()
-    main, subagent = rig.reader.find(user=rig.user)
-    assert rig.reader.children(main) == [subagent]
-
-
 def test_a_correction_rewrites_from_its_first_changed_turn(rig):
     for number in range(4):
         rig.talk(f"Prompt {number}.", f"Answer {number}.")
@@ -308,6 +297,60 @@ def test_a_fault_at_any_append_leaves_each_turn_once(rig, number, fault):
     assert pending.backlog(rig.db) == 1
     assert rig.sync() <= 5 - number + (number == 0)  # an empty context is given up
     assert len(rig.items) == 5 and rig.check()
+
+
+def test_sessions_that_always_fail_hold_up_no_other(rig):
+    for session, answer in zip("abcd", ["Poison."] * 3 + ["Fine."], strict=True):
+        rig.history = []
+        rig.talk(f"Question {session}.", answer, session=session)
+    rig.link.fault = lambda _, __, body: 500 if b"Poison." in body else None
+    for _ in range(3):
+        with pytest.raises(Outage):
+            rig.sync()
+    assert pending.backlog(rig.db) == 3 and rig.reader.find(user=rig.user, session="d")
+
+
+def test_nothing_more_is_sent_once_a_session_is_forgotten(rig, monkeypatch):
+    for number in range(10):
+        rig.talk(f"Secret {number}.")
+    append = rig.client.append
+
+    def forgetting(context, parent, item):
+        if item.get("user_input") == {"text": "Secret 1."}:
+            rig.order(Forget())
+            rig.fold()
+        return append(context, parent, item)
+
+    monkeypatch.setattr(rig.client, "append", forgetting)
+    assert rig.sync() < 10
+    assert not any(b"Secret 2." in body for *_, body in rig.link.writes)
+    assert titles(rig.items)[1:] == ["Withdrawn"]
+
+
+def test_a_request_that_arrives_after_forgetting_is_hidden_by_the_recheck(rig):
+    rig.talk("One.")
+    rig.talk("Two.")
+    rig.link.fault = on_append(4, "delay")
+    with pytest.raises(Outage):
+        rig.sync()
+    rig.order(Forget())
+    rig.sync()
+    rig.link.release()
+    rig.db.rows("UPDATE cxdb_pending SET recheck_at = ?", [datetime.now(UTC) - timedelta(seconds=1)])
+    rig.sync()
+    assert titles(rig.items)[1:] == ["Withdrawn"]
+    assert rig.db.rows("SELECT * FROM cxdb_contexts") == []
+
+
+def test_one_lost_context_has_every_session_checked(rig):
+    rig.talk("One.", session="a")
+    rig.history = []
+    rig.talk("Two.", session="b")
+    rig.sync()
+    rig.db.rows("UPDATE cxdb_contexts SET context_id = context_id + 1000000000")
+    rig.talk("Three.", session="b")
+    rig.sync()
+    assert rig.db.rows("SELECT * FROM cxdb_contexts WHERE context_id > 1000000000") == []
 
 
 def test_a_request_that_arrives_late_moves_the_head_only_until_the_recheck(rig):

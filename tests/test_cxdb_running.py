@@ -6,6 +6,7 @@ import json
 import os
 import random
 import re
+import time
 
 import httpx
 import pytest
@@ -85,6 +86,26 @@ def test_a_launch_reaches_cxdb_with_no_flush_and_never_waits_for_it(embedded, li
     os.utime(lock, (0, 0))  # no launch has called for long
     with sqlite.exclusive(lock, 60):
         assert mirrors(reader, embedded)
+
+
+def test_the_follower_outwaits_an_outage_and_a_launch_without_the_address_ends_it(embedded, link, reader):
+    embedded.env |= link.env
+    link.fault = lambda *_: 503
+    with Launch(embedded) as launch:
+        launch.ask("Hi.")
+        launch.finish()
+    wait_for(lambda: link.faults and status(embedded)["backlog"])
+    [lock] = embedded.home.glob("follower-*.lock")
+    os.utime(lock, (time.time() - 3600,) * 2)
+    link.fault = lambda *_: None
+    wait_for(lambda: reader.find(user=embedded.user))
+    embedded.run("run", "--", "true", env={"TURNLOG_CXDB_URL": ""})
+    assert not lock.exists()
+
+
+def test_status_names_a_malformed_address(embedded):
+    done = embedded.run("status", env={"TURNLOG_CXDB_URL": "localhost:9010"}, check=False)
+    assert done.returncode == 1 and "TURNLOG_CXDB_URL must be like" in done.stdout
 
 
 def test_a_usage_only_session_has_tokens_and_no_text(embedded, link, reader):

@@ -58,7 +58,14 @@ class Context:
             turn_id = self._client.append(self.id, 0, bare.data | {"id": item_id})
         self._cursor.save([Written(0, turn_id, item_id)], 1)
 
-    def write(self, have: list[Written], wanted: Iterable[Turn], whole: bool, report: Report) -> None:
+    def write(
+        self,
+        have: list[Written],
+        wanted: Iterable[Turn],
+        whole: bool,
+        report: Report,
+        halt: Callable[[], bool] = bool,
+    ) -> None:
         """`wanted` follows the first turn of `have`, and is all that should if it is `whole`."""
         (last, *old), wanted = have, list(wanted)
         if whole and len(old) > len(wanted):  # only an append moves the head, so one turn is sent again
@@ -68,6 +75,8 @@ class Context:
         moved = False
         try:
             for index, turn in enumerate(wanted):
+                if halt():
+                    break
                 there = old[index] if index < len(old) and not moved else None
                 last = self._put(last, turn, there, report)
                 moved = not there or there.turn_id != last.turn_id

@@ -15,6 +15,7 @@ TEXT_LIMIT = 250_000  # characters of one field; each can take six bytes in JSON
 ARGUMENTS_LIMIT = 1_000_000  # of all the tool calls in a turn
 NAME_LIMIT = 1_000
 CUT_MARK = "\n[cut by turnlog, which has the whole text]"
+NO_TEXT = "It has no readable text."
 
 FIELD_OF = {"assistant_turn": "turn"}
 NOTES = {"summary": "Compaction", "attachment": "Attachment", "server_tool": "Tool run by the provider"}
@@ -123,7 +124,7 @@ def heard(item: Row) -> list[Draft]:
             "duration_ms": item["duration_ms"],
         }
         return [_draft(record_id, at, "tool_result", result)]
-    return [_system(record_id, at, "info", NOTES[kind], text)] if kind in NOTES else []
+    return [_system(record_id, at, "info", NOTES[kind], text or NO_TEXT)] if kind in NOTES else []
 
 
 def answered(written: list[Row], call: Row | None) -> list[Draft]:

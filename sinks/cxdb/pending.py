@@ -27,6 +27,7 @@ class Work(NamedTuple):
     session: str
     since: int | None  # rows of this revision or a later one may have changed
     recheck: bool  # every context's head is to be looked at
+    settled: bool  # no request of an earlier pass can still arrive
 
 
 def note(db: Database, batch: Iterable[Changes]) -> None:
@@ -52,10 +53,11 @@ def mark_all(db: Database) -> None:
 
 
 def due(db: Database, now: datetime) -> list[tuple[str, str]]:
-    """Users and sessions, the oldest session first."""
+    """Users and sessions, the oldest first. Those that keep failing come last, and take turns."""
     query = """SELECT user_id, session_id FROM cxdb_pending
         LEFT JOIN archive_sessions USING (user_id, session_id)
-        WHERE coalesce(since, taken) IS NOT NULL OR recheck_at <= ? ORDER BY first_at NULLS FIRST, 1, 2"""
+        WHERE coalesce(since, taken) IS NOT NULL OR recheck_at <= ?
+        ORDER BY CASE WHEN taken IS NOT NULL THEN recheck_at END NULLS FIRST, first_at NULLS FIRST, 1, 2"""
     return [(row["user_id"], row["session_id"]) for row in db.rows(query, [now])]
 
 
@@ -77,7 +79,9 @@ def take(db: Database, user: str, session: str, now: datetime) -> Work:
         recheck_at = CASE WHEN taken IS NULL THEN recheck_at ELSE ? END
         WHERE {_ONE} RETURNING taken, recheck_at <= ? AS recheck"""
     [row] = db.rows(query, [now + RECHECK_AFTER, user, session, now])
-    return Work(user, session, row["taken"], bool(row["recheck"]))
+    return Work(
+        user, session, row["taken"], bool(row["recheck"]), row["recheck"] is None or bool(row["recheck"])
+    )
 
 
 def finish(db: Database, work: Work) -> None:

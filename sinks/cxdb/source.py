@@ -40,9 +40,7 @@ class Source:
         return sorted(found, key=lambda thread: (thread["started_at"], thread["kind"], thread["id"]))
 
     def parent_of(self, thread: Row) -> Row | None:
-        """It can be in another session, or gone. A link to itself counts as one to the main thread."""
-        if thread["parent_thread_id"] == thread["id"]:
-            return next((each for each in self.threads() if each["kind"] == "main"), None)
+        """It can be in another session, or gone."""
         query = "SELECT * FROM threads WHERE user_id = ? AND id = ? AND kind <> 'side'"
         return next(iter(self._db.rows(query, [self._user, thread["parent_thread_id"]])), None)
 

@@ -18,7 +18,7 @@ from .history import Checkpoint
 from .items import Parent, Row
 from .source import Change, Source
 
-FAILURES_IN_A_ROW = 3  # fewer would let one session that always fails hold up all later ones
+FAILURES_IN_A_ROW = 3  # sessions, after which the fault is taken to be the server's
 
 Report = Callable[[str, str, str], None]  # takes a user, a record's id and the cause of a refusal
 
@@ -27,6 +27,7 @@ class Sync:
     def __init__(self, client: Client, report: Report = lambda *_: None) -> None:
         self._client, self._report = client, report
         self._introduced = False
+        self._lost = False  # this pass has found turns gone from the server
         self.finished = 0  # sessions, so far
 
     def run(self, db: Database) -> bool:
@@ -58,7 +59,7 @@ class Sync:
         if not self._client.has_types():  # it is new, or has lost its data
             pending.mark_all(db)
             self._client.publish_types()
-        failure, in_a_row = None, 0
+        failure, in_a_row, self._lost = None, 0, False
         for user, session in due:
             work = pending.take(db, user, session, datetime.now(UTC))
             try:
@@ -87,7 +88,8 @@ class Sync:
                 after = have[0].checkpoint or Checkpoint()
                 window = source.window(thread, after)
                 turns = history.turns(window, after)
-                context.write(have, turns, window.whole, partial(self._report, work.user))
+                # CXDB cannot delete, so nothing is sent once the session is forgotten.
+                context.write(have, turns, window.whole, partial(self._report, work.user), source.is_erased)
         if work.since == pending.EVERYTHING or work.recheck:
             self._withdraw(
                 db, work, {name: known[name] for name in known.keys() - {t["id"] for t in threads}}
@@ -95,7 +97,7 @@ class Sync:
 
     def _withdraw(self, db: Database, work: pending.Work, gone: dict[str, int]) -> None:
         """CXDB deletes nothing. All that can be done is to end the visible history after its first turn."""
-        is_erased = Source(db, work.user, work.session).is_erased()
+        is_erased = Source(db, work.user, work.session).is_erased() and work.settled
         for thread_id, context_id in gone.items():
             cursor = Cursor(db, work.user, thread_id)
             if (context := Context(self._client, cursor, context_id, thread_id)).reconcile():
@@ -113,6 +115,9 @@ class Sync:
             context = Context(self._client, cursor, known.context_id, thread["id"])
             if context.reconcile():
                 return context
+            if cursor.length() and not self._lost:  # other sessions will have lost theirs too
+                self._lost = True
+                pending.mark_all(db)
         if not (session := source.session()):
             return None
         parent, above, line = None, source.parent_of(thread), (*children, thread["id"])
