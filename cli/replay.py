@@ -79,8 +79,7 @@ async def _follow_workers(settings: Settings, db: Database, report: Callable[[in
         spans = await broker.spans("raw")
     last, polls = None, 0
     while True:
-        filed = offsets.stored(db)
-        unfiled = sum(len(range(max(span.start, filed.get(tp, 0)), span.stop)) for tp, span in spans.items())
+        unfiled = kafka.remaining(spans, offsets.stored(db))
         if report(unfiled):
             return
         now = unfiled, generations.lags(db)

@@ -9,7 +9,6 @@ import os
 import sqlite3
 import sys
 import time
-from collections.abc import Iterator
 
 from ..topics import sqlite
 from ..topics.settings import Settings
@@ -37,10 +36,10 @@ def leave_behind(settings: Settings) -> bool:
 
 def is_running(settings: Settings) -> bool:
     try:
-        with _locked(settings, 0.05):  # waits out another process that only looks
+        with sqlite.exclusive(settings.home / LOCK, 0.05):  # waits out another process that only looks
             return False
     except sqlite3.OperationalError as error:
-        return error.sqlite_errorcode == sqlite3.SQLITE_BUSY
+        return isinstance(error, sqlite.Busy)
 
 
 def _ticket(settings: Settings) -> str:
@@ -48,15 +47,6 @@ def _ticket(settings: Settings) -> str:
         return (settings.home / TICKET).read_text("utf-8")
     except (OSError, ValueError):
         return ""
-
-
-@contextlib.contextmanager
-def _locked(settings: Settings, wait: float) -> Iterator[None]:
-    """SQLite's lock works on every platform, and the system frees it when its holder dies."""
-    with contextlib.closing(sqlite.open_file(settings.home / LOCK, wait, create=False)) as lock:
-        lock.execute("PRAGMA journal_mode = OFF")
-        lock.execute("BEGIN EXCLUSIVE")
-        yield
 
 
 def _serve(settings: Settings, ticket: str) -> None:
@@ -71,7 +61,7 @@ def _serve(settings: Settings, ticket: str) -> None:
     shipper = None
     # Asked again without the lock: a launch that saw the lock held has left its records to this process.
     while wanted() and (settings.home / LOCK).exists():
-        with contextlib.suppress(sqlite3.OperationalError), _locked(settings, POLL_S):
+        with contextlib.suppress(sqlite3.OperationalError), sqlite.exclusive(settings.home / LOCK, POLL_S):
             from .shipper import Shipper
 
             shipper = shipper or Shipper(settings)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from ..topics.jsontext import as_object, dig, loads
 from ..topics.records import FRAME_SEPARATOR
+from ..topics.sse import data_fields
 from .encodings import decoded
 from .headers import by_name
 from .observed import MAX_BODY_BYTES, Observed
@@ -56,7 +57,7 @@ class Plain:
     def events(self) -> Iterator[Json]:
         """Of the response: server-sent events, the frames of a socket, or one document."""
         body = self.response.removeprefix(codecs.BOM_UTF8)
-        return filter(None, map(_object, _data_fields(body) if self.is_sse else body.split(FRAME_SEPARATOR)))
+        return filter(None, map(_object, data_fields(body) if self.is_sse else body.split(FRAME_SEPARATOR)))
 
 
 class Reader:
@@ -82,13 +83,3 @@ def _object(data: bytes) -> Json:
         return as_object(loads(data.removeprefix(codecs.BOM_UTF8)))
     except (ValueError, RecursionError):
         return {}
-
-
-def _data_fields(stream: bytes) -> Iterator[bytes]:
-    data: list[bytes] = []
-    for line in [*stream.splitlines(), b""]:
-        if line.startswith(b"data:"):
-            data.append(line[5:])
-        elif data and not line:
-            yield b"\n".join(data)
-            data = []

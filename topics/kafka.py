@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Iterable
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
@@ -110,9 +110,13 @@ class Inspector:
         done = {partition: commit.offset for partition, commit in commits.items()}
         lags = {}
         for topic in ("raw", "items", "usage", "calls"):
-            spans = (await self.spans(topic)).items()
-            lags[topic] = sum(len(range(max(span.start, done.get(tp, 0)), span.stop)) for tp, span in spans)
+            lags[topic] = remaining(await self.spans(topic), done)
         return lags
+
+
+def remaining(spans: dict[TopicPartition, range], done: dict[Any, int]) -> int:
+    """How many of these offsets are at or after their partition's in `done`."""
+    return sum(len(range(max(span.start, done.get(tp, 0)), span.stop)) for tp, span in spans.items())
 
 
 @contextlib.asynccontextmanager

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ...topics.jsontext import loads
 from ...topics.records import FRAME_SEPARATOR
+from ...topics.sse import data_fields
 from .model import Drift, Json
 
 NO_EVENT = (b"", b"[DONE]")
@@ -16,7 +17,7 @@ SECOND_HALF = re.compile(rb'(?<=")\\u[dD][c-fC-F][0-9a-fA-F]{2}')
 
 def events(body: bytes, drift: Drift) -> Iterator[Json]:
     body = body.removeprefix(codecs.BOM_UTF8)
-    texts = body.split(FRAME_SEPARATOR) if body.lstrip()[:1] == b"{" else list(_data_fields(body))
+    texts = body.split(FRAME_SEPARATOR) if body.lstrip()[:1] == b"{" else list(data_fields(body))
     if FIRST_HALF.search(body):
         _rejoin_characters(texts)
     for index, text in enumerate(texts, 1):
@@ -34,15 +35,3 @@ def _rejoin_characters(texts: list[bytes]) -> None:
         if (first := FIRST_HALF.search(before)) and (second := SECOND_HALF.search(after)):
             texts[index - 1] = before[: first.start()] + before[first.end() :]
             texts[index] = after[: second.start()] + first[0] + after[second.start() :]
-
-
-def _data_fields(stream: bytes) -> Iterator[bytes]:
-    data: list[bytes] = []
-    for line in stream.splitlines():  # on bytes, this knows exactly the three line endings of SSE
-        if line.startswith(b"data:"):
-            data.append(line[5:])
-        elif data and not line:
-            yield b"\n".join(data)
-            data = []
-    if data:
-        yield b"\n".join(data)
