@@ -63,6 +63,7 @@ LABELS: dict[tuple[str, str, str], str] = {
     ("header", "x-claude-code-request-class", "subagent"): "turn",
 }
 CLIENTS = {"claude-cli": "claude-code", "codex": "codex"}  # by the start of the user agent
+ENTRYPOINT = re.compile(r"claude-cli/\S+ \(\w+, ([\w-]+)")
 USER_AGENT = re.compile(r"([^/]+?)/(?:(\w+) )?v?(\d[\w.+-]*)")
 
 
@@ -126,6 +127,12 @@ class Identity:
         is_retry = self.exchange.request_headers.get("x-stainless-retry-count", "0") != "0"
         compacts, spawned = self.purpose == "compaction", self.agent_type == "thread_spawn"
         return Attempt(self._text(TURN), is_retry, self.agent_name, compacts, spawned)
+
+    @property
+    def originator(self) -> str | None:
+        """The client's word for what started it."""
+        found = ENTRYPOINT.match(self.exchange.request_headers.get("user-agent", ""))
+        return found[1] if found else self._text([("header", "originator")])
 
     @property
     def directory(self) -> str | None:

@@ -8,6 +8,7 @@ parent is waiting on.
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from datetime import datetime
 from typing import NamedTuple
 
 from . import tools
@@ -23,6 +24,16 @@ class Start(NamedTuple):
     agent_type: str | None = None
 
 
+class Agent(NamedTuple):
+    """What a subagent's transcript says of it."""
+
+    id: str
+    parent: str | None = None
+    type: str | None = None
+    name: str | None = None  # by which other agents address it
+    call_id: str | None = None  # of the call that started it
+
+
 class Links:
     """Each method yields the links that it settles: a subagent's thread id, and its start."""
 
@@ -33,6 +44,7 @@ class Links:
         self._running: dict[str, dict[str | None, Start]] = defaultdict(dict)  # by thread, then call id
         self._thread_named: dict[str, str] = {}
         self._start_naming: dict[str, Start] = {}
+        self._calls: dict[str, list[tuple[datetime, str | None, Start]]] = defaultdict(list)  # by thread
 
     def was_asked(self, parent: str, task: Block) -> bool:
         return _key(parent, task) in self._free_starts
@@ -57,8 +69,26 @@ class Links:
         else:
             self._waiting[key].append(thread_id)
 
-    def call(self, thread_id: str, item_id: str, call: Block) -> Iterator[tuple[str, Start]]:
+    def filed(
+        self, thread_id: str, names: list[str], task: Block | None, parent: str, agent: Agent, at: datetime
+    ) -> Iterator[tuple[str, Start]]:
+        """Transcripts are read one after the other, so the parent's may be far ahead."""
+        is_guardian, calls = agent.type == "guardian", reversed(self._calls[parent])
+        if is_guardian:
+            found = next((start for made, _, start in calls if made <= at), None)
+        else:
+            found = agent.call_id and next((start for _, name, start in calls if name == agent.call_id), None)
+        if not found:
+            yield from self.subagent(thread_id, names, task, parent, is_guardian)
+            return
+        yield thread_id, found
+        free = self._free_starts.get(_key(parent, task), deque()) if task else deque()
+        if taken := next((start for start in free if start.item_id == found.item_id), None):
+            free.remove(taken)
+
+    def call(self, thread_id: str, item_id: str, call: Block, at: datetime) -> Iterator[tuple[str, Start]]:
         start = self._running[thread_id][call.call_id] = Start(thread_id, item_id)
+        self._calls[thread_id].append((at, call.call_id, start))
         if self._waiting.get(thread_id):
             yield self._waiting[thread_id].popleft(), start
         if task := tools.task_of(call):

@@ -8,7 +8,7 @@ from ..sinks import tables
 from ..sinks.database import Database
 from ..topics import codec
 from ..topics.kafka import Outgoing, Publisher, Topic
-from ..topics.rows import AnyRow, Call, Changes, Fault, Item, Preamble
+from ..topics.rows import AnyRow, Changes, Fault, Item, Preamble, table_of
 from . import metrics
 from .cost import priced
 from .pricing import Prices
@@ -32,8 +32,8 @@ class Outbox:
         now: list[Outgoing] = []
         later: list[Outgoing] = []
         for changes in batch:
-            calls = [row for row in changes.rows if isinstance(row, Call)]
-            others = [row for row in changes.rows if not isinstance(row, Call)]
+            calls = [row for row in changes.rows if table_of(row) == "calls"]
+            others = [row for row in changes.rows if table_of(row) != "calls"]
             outgoing = now if changes.stored else later
             outgoing += self._fitted(db, "items", changes, others)
             outgoing += self._fitted(db, "calls" if changes.stored else "usage", changes, calls)

@@ -1,31 +1,39 @@
-"""A session's own row: its title, where it works, and when."""
+"""A session's own row: what its sources have observed, merged by facet."""
 
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from datetime import datetime
 
 from ..topics.records import Exchange, Provenance
-from ..topics.rows import AnyRow, Call, Session, Title, Workplace
+from ..topics.rows import AnyRow, Call, Session, Source, Title, Workplace
+from .facets import Facets, Witness
 from .identity import Identity, client_of
 from .ids import row_id
-from .repositories import repository_name, workplace_of
-from .wire.model import Block
+from .repositories import place_in, repository_name
+from .surfaces import UNKNOWN, surface_of
+from .wire.model import Block, Drift
 
-PARSER_VERSION = 1  # raise it with any change to the rows that old records give
+PARSER_VERSION = 2  # raise it with any change to the rows that old records give
 
 TITLE_LENGTH = 80
 EARLY_CALLS = 16
 # Clients inject text under new tags all the time. Unless it is labelled as typed, it makes no title.
 OPENING_TAG = re.compile(r"<recommended_plugins>|<[A-Za-z][\w:-]*(?: [^<>\n]*)?>[ \t\r]*(?:\n|\Z)")
 QUOTED_PROMPT = "User prompt:\n"  # in the request of Codex's title thread, which is a session apart
+WORKPLACE = tuple(Workplace.model_fields)
+PLAIN_FIELDS = (*WORKPLACE, "title_id", "forked_from", "originator", "terminal", "pid")
 
 
 class Overview:
-    def __init__(self, user: str, session: str, emit: Callable[[AnyRow], None]) -> None:
-        self._user, self._id, self._emit = user, session, emit
+    def __init__(self, user: str, session: str, emit: Callable[[AnyRow], None], drift: Drift) -> None:
+        self._user, self._id, self._emit, self._drift = user, session, emit, drift
+        self.facets = Facets()
         self._row: Session | None = None
-        self._facts: dict[str, Any] = {}  # a title can come before the row
+        self._first: tuple[datetime, str] | None = None  # with its launch
+        self._last: datetime | None = None
+        self._sources: set[Source] = set()
+        self._prompted: set[Source] = set()
         self._named_directory: str | None = None
         self._directory: str | None = None
         self._repository: str | None = None
@@ -42,7 +50,7 @@ class Overview:
         self._repository = repository_name(remote) if remote else self._repository
         while self._directory and self._early:
             call, provenance = self._early.popleft()
-            place = self._place(provenance)
+            place = place_in(provenance, self._directory, self._repository)
             if call.thread_id and any(getattr(call, name) != value for name, value in place.items()):
                 vars(call).update(place)
                 self._emit(call)
@@ -50,69 +58,66 @@ class Overview:
     def locate(self, call: Call, exchange: Exchange) -> None:
         call.host, call.labels = exchange.provenance.host, exchange.provenance.labels
         call.client, call.client_version = client_of(exchange.request_headers.get("user-agent"))
-        for name, value in self._place(exchange.provenance).items():
+        for name, value in place_in(exchange.provenance, self._directory, self._repository).items():
             setattr(call, name, value)
         if not self._directory and not (self._early and self._early[-1][0] is call):
             self._early.append((call, exchange.provenance))
 
-    def _place(self, provenance: Provenance) -> dict[str, str | None]:
-        """The client's word beats the launch's, whose git facts hold only in its own work tree."""
-        launch, directory = workplace_of(provenance), self._directory or provenance.directory
-        if _in_work_tree(directory, provenance) and self._repository in (None, launch.repository):
-            return {"directory": directory, "repository": launch.repository, "branch": launch.branch}
-        return {"directory": directory, "repository": self._repository, "branch": None}
-
-    def name(self, title: str, exchange: Exchange, asked: str) -> None:
+    def name(self, witness: Witness, title: str, exchange: Exchange, asked: str) -> None:
         """A title that the client generated, in answer to `asked`. It is empty if that failed."""
-        if title := _shortened(title):
-            self._facts["title"] = title
+        if title := shortened(title):
+            self.facets.observe(witness, "title", title)
         if QUOTED_PROMPT in asked:
-            title_id = self._title_id(exchange, asked.partition(QUOTED_PROMPT)[2])
+            title_id = self._title_id(exchange.provenance.launch_id, asked.partition(QUOTED_PROMPT)[2])
             self._emit(Title(user_id=self._user, id=title_id, session_id=self._id, text=title or None))
-        if self._row:
-            self._row = self._row.model_copy(update=self._facts)
-            self._emit(self._row)
 
-    def forked_from(self, session: str) -> None:
-        self._facts["forked_from"] = session
+    def prompted(self, witness: Witness, prompts: Iterable[Block]) -> None:
+        if witness.source in self._prompted:
+            return
+        if first := next((it for it in prompts if it.labelled or not OPENING_TAG.match(it.text)), None):
+            self._prompted.add(witness.source)
+            self.facets.observe(witness, "opening", shortened(first.text))
+            if witness.launch_id:
+                self.facets.observe(witness, "title_id", self._title_id(witness.launch_id, first.text))
 
-    def prompted(self, prompts: Iterable[Block], exchange: Exchange) -> None:
-        if first := next(
-            (each for each in prompts if each.labelled or not OPENING_TAG.match(each.text)), None
-        ):
-            self._facts.setdefault("title", _shortened(first.text))
-            self._facts.setdefault("title_id", self._title_id(exchange, first.text))
+    def works_at(self, witness: Witness, place: Workplace) -> None:
+        for name in WORKPLACE:
+            self.facets.observe(witness, name, getattr(place, name))
 
-    def update(self, call: Call, exchange: Exchange) -> None:
-        earlier = self._row
-        self._row = Session(
+    def heard(self, source: Source, launch_id: str, start: datetime, end: datetime) -> None:
+        """A sign of life. The session has no row before the first."""
+        self._sources.add(source)
+        self._first = min(self._first or (start, launch_id), (start, launch_id))
+        self._last = max(self._last or end, end)
+
+    def publish(self) -> None:
+        if not self._first or not self._last:
+            return
+        facts = {name: self.facets.get(name) for name in PLAIN_FIELDS}
+        surface = facts["originator"] and surface_of(facts["originator"])
+        if surface == UNKNOWN and not (self._row and self._row.originator == facts["originator"]):
+            self._drift(f"originator {facts['originator']}")
+        row = Session(
             user_id=self._user,
             id=self._id,
-            launch_id=earlier.launch_id if earlier else exchange.provenance.launch_id,
-            started_at=min(call.started_at, earlier.started_at) if earlier else call.started_at,
-            last_at=max(exchange.ended_at, earlier.last_at) if earlier else exchange.ended_at,
+            started_at=self._first[0],
+            launch_id=self._first[1],
+            last_at=self._last,
             parser_version=PARSER_VERSION,
-            **self._facts,
-            **{name: getattr(call, name) for name in Workplace.model_fields},
+            sources=sorted(self._sources),
+            surface=surface,
+            title=self.facets.get("title") or self.facets.get("opening"),
+            refused=dict(sorted(self.facets.refused.items())),
+            **facts | {"labels": facts["labels"] or {}},
+            **self.facets.lifecycle(),
         )
-        self._emit(self._row)
+        if row != self._row:
+            self._row = row
+            self._emit(row)
 
-    def _title_id(self, exchange: Exchange, prompt: str) -> str:
-        return row_id(self._user, exchange.provenance.launch_id, _shortened(prompt))
+    def _title_id(self, launch_id: str, prompt: str) -> str:
+        return row_id(self._user, launch_id, shortened(prompt))
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     return " ".join(text.split(maxsplit=TITLE_LENGTH)[:TITLE_LENGTH])[:TITLE_LENGTH]
-
-
-def _in_work_tree(directory: str, launch: Provenance) -> bool:
-    root = launch.git_root or launch.directory
-    if _inside(directory, root) or _inside(directory, launch.directory):
-        return True
-    # A launch knows only the main worktree's root, and may have begun deep in a linked one.
-    return _inside(launch.directory, directory) and not _inside(root, directory)
-
-
-def _inside(path: str, folder: str) -> bool:
-    inner, outer = (each.replace("\\", "/").rstrip("/") + "/" for each in (path, folder))
-    return inner.startswith(outer)

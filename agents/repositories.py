@@ -34,3 +34,24 @@ def workplace_of(launch: Provenance) -> Workplace:
         branch=launch.git_branch,
         labels=launch.labels,
     )
+
+
+def place_in(provenance: Provenance, directory: str | None, repository: str | None) -> dict[str, str | None]:
+    """The client's word beats the launch's, whose git facts hold only in its own work tree."""
+    launch, directory = workplace_of(provenance), directory or provenance.directory
+    if _in_work_tree(directory, provenance) and repository in (None, launch.repository):
+        return {"directory": directory, "repository": launch.repository, "branch": launch.branch}
+    return {"directory": directory, "repository": repository, "branch": None}
+
+
+def _in_work_tree(directory: str, launch: Provenance) -> bool:
+    root = launch.git_root or launch.directory
+    if _inside(directory, root) or _inside(directory, launch.directory):
+        return True
+    # A launch knows only the main worktree's root, and may have begun deep in a linked one.
+    return _inside(launch.directory, directory) and not _inside(root, directory)
+
+
+def _inside(path: str, folder: str) -> bool:
+    inner, outer = (each.replace("\\", "/").rstrip("/") + "/" for each in (path, folder))
+    return inner.startswith(outer)

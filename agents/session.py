@@ -4,28 +4,36 @@ import contextlib
 import sqlite3
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from ..topics import codec
 from ..topics.bases import Bases
 from ..topics.errors import BadRecord, UserError
-from ..topics.jsontext import as_object, dig, pruned
-from ..topics.records import KINDS, Exchange, LaunchRecord
-from ..topics.rows import Anchor, AnyRow, Call, Drift, Fault, Launch
-from . import calls
+from ..topics.jsontext import as_object, bounded, dig, loads, pruned
+from ..topics.records import KINDS, Exchange, LaunchRecord, Signal
+from ..topics.rows import Anchor, AnyRow, Call, Drift, Event, Fault, Launch, table_of
+from . import app_server, calls, hooks, signals
+from .bill import Bill
 from .conversation import Attempt, Find
+from .facets import Observation, Witness
 from .identity import Identity, client_of
 from .ids import row_id
 from .overview import Overview
 from .preambles import Preambles, Shelf
 from .repositories import workplace_of
 from .threads import Strand, Threads
-from .tree import Place
+from .tree import Place, Ref
 from .wire import family_of
-from .wire.model import Block, Family, Response, string
+from .wire.model import Block, Family, Json, Response, string
 from .wire.request import Message, Request, read_request
 
 MAX_DRIFT_KINDS = 200
+TRANSLATORS: dict[str, signals.Translator] = {
+    "hook": hooks.translate,
+    "app_server": app_server.translate,
+    "transcript": signals.of_file,
+}
 # Not the record's fault: `find` could not reach the database, or the machine is out of memory.
 OUTSIDE = (UserError, sqlite3.Error, MemoryError)
 
@@ -50,8 +58,10 @@ class SessionFold:
         self._outcome = Outcome()
         self._bases = Bases()
         self._shelf = Shelf(user, self._emit)
-        self._threads = Threads(user, session, self._emit)
-        self._overview = Overview(user, session, self._emit)
+        self._overview = Overview(user, session, self._emit, self._note_drift)
+        refused = self._overview.facets.refused
+        self._threads = Threads(user, session, self._emit, partial(refused.update, ["conversation"]))
+        self._bill = Bill(self._emit, partial(refused.update, ["usage"]))
         self._chains: dict[str | None, Chain] = {}  # by response id
         self._sockets: dict[str | None, Preambles] = {}
         self._drift: Counter[str] = Counter()
@@ -61,7 +71,7 @@ class SessionFold:
     @property
     def size(self) -> int:
         """Roughly the bytes that it holds: each body and its parsed form, and the trees."""
-        return self._bases.size + 1500 * (self._threads.item_count + len(self._chains)) + 10_000
+        return self._bases.size + 2000 * (self._threads.item_count + len(self._chains)) + 10_000
 
     def pack(self) -> None:
         self._bases.pack()
@@ -78,6 +88,9 @@ class SessionFold:
                 self._emit(_launch(head, record))
             elif isinstance(record, Exchange):
                 self._exchange(head, record, response, patch, find)
+            elif isinstance(record, Signal):
+                self._signal(head, record, as_object(loads(response)))
+            self._overview.publish()
         except OUTSIDE:
             raise
         except Exception as error:
@@ -88,7 +101,7 @@ class SessionFold:
         if isinstance(row, Anchor):
             self._outcome.anchors.append(row)
         else:
-            self._outcome.rows[row.table, row.id] = row
+            self._outcome.rows[table_of(row), row.id] = row
 
     def _fault(self, head: codec.Head, what: str, error: Exception) -> None:
         kind = "" if isinstance(error, BadRecord) else f"{type(error).__name__}: "
@@ -106,6 +119,32 @@ class SessionFold:
             Drift(user_id=self._user, id=drift_id, session_id=self._id, what=what, count=self._drift[what])
         )
 
+    def _signal(self, head: codec.Head, signal: Signal, payload: Json) -> None:
+        witness, place = Witness(signal.started_at, head.seq, signal.source), workplace_of(signal.provenance)
+        observed = False
+        for number, said in enumerate(TRANSLATORS[signal.source](signal, payload, self._note_drift)):
+            if isinstance(said, Observation):
+                self._overview.facets.observe(witness, *said)
+                observed = True
+                continue
+            event = Event(
+                user_id=self._user,
+                id=row_id(self._user, head.record_id, number),
+                session_id=self._id,
+                thread_id=said.thread and self._threads.id_of(said.thread),
+                source=signal.source,
+                type=said.type[:200],
+                payload=bounded(said.payload),
+                at=signal.started_at,
+            )
+            self._emit(event)
+        if observed and signal.source != "transcript":  # what becomes of a file is no sign of life
+            self._overview.works_at(witness, place.model_copy(update={"client": signal.client}))
+            for name, value in (("terminal", signal.terminal), ("pid", signal.pid)):
+                if value:
+                    self._overview.facets.observe(witness, name, value)
+            self._overview.heard(signal.source, signal.provenance.launch_id, witness.at, witness.at)
+
     def _exchange(self, head: codec.Head, exchange: Exchange, body: bytes, patch: bytes, find: Find) -> None:
         if (family := family_of(exchange.url)) is None:
             return self._note_drift(f"path {exchange.url}")
@@ -120,7 +159,7 @@ class SessionFold:
             return None
         if response.status in ("completed", "incomplete"):
             self._call_ids.add(call.id)
-        self._emit(call)  # first, so that its cost survives whatever follows
+        self._bill.from_wire(call)  # first, so that its cost survives whatever follows
         self._last_call = call
         self._overview.locate(call, exchange)
         if request:
@@ -175,17 +214,19 @@ class SessionFold:
             read = self._aside(call, who, history, response)
             chain = chain._replace(preambles=preambles)
         elif exchange.omitted == "usage_only":
-            call.thread_id = self._threads.of(who).row.id
-            return self._overview.update(call, exchange)
+            strand = self._threads.of(who, response)
+            call.thread_id = strand.row.id
+            return self._observe(call, who, strand, response)
         else:
-            strand = self._threads.of(who)
+            strand = self._threads.of(who, response)
             start = chain.place if chain.strand is strand else None
             if not held and previous and previous not in self._chains:  # it is from before capture began
                 start = strand.conversation.tip
             late = exchange.started_at < strand.row.started_at  # another machine's spool came first
             attempt = who.attempt._replace(repeats=True) if late else who.attempt
-            read = strand.conversation.read(history, start, attempt, find)
+            read = strand.conversation.read(history, start, attempt, partial(_elsewhere, find, strand))
             self._turn(call, who, strand, response)
+            read = read._replace(last=Ref(0, strand.ledger.shared_id("wire", read.last.item_id)))
             chain = Chain(preambles, strand, strand.conversation.tip)
         calls.split_context(call, preambles, read)
         if "previous_response_id" in request.family.FIELDS:
@@ -198,17 +239,33 @@ class SessionFold:
         """Stores what the thread has just read, and the response."""
         conversation, exchange, call.thread_id = strand.conversation, who.exchange, strand.row.id
         asked = self._threads.store(strand, call, exchange.started_at, written=False)
+        witness = _witness(exchange)
         if who.purpose == "turn":
             conversation.write(response.blocks, who.attempt, response.status)
             self._threads.store(strand, call, exchange.ended_at, written=True)
         else:  # a compaction's answer is stored when it comes back as a summary
             self._threads.compacting(strand)
         if strand.row.kind == "main":
-            self._overview.prompted((each.block for each in asked if each.block.kind == "prompt"), exchange)
+            self._overview.prompted(witness, (each.block for each in asked if each.block.kind == "prompt"))
             if (origin := conversation.origin) and not strand.row.parent_item_id:
                 self._threads.revise(strand, parent_thread_id=origin.thread_id, parent_item_id=origin.item_id)
-                self._overview.forked_from(origin.session_id)
-        self._overview.update(call, exchange)
+                self._overview.facets.observe(witness, "forked_from", origin.session_id)
+        self._observe(call, who, strand, response)
+
+    def _observe(self, call: Call, who: Identity, strand: Strand, response: Response) -> None:
+        """What a turn shows of its session."""
+        witness, observe = _witness(who.exchange), self._overview.facets.observe
+        self._overview.works_at(witness, call)
+        self._overview.heard(
+            "wire", who.exchange.provenance.launch_id, call.started_at, who.exchange.ended_at
+        )
+        observe(witness, "originator", who.originator)
+        calls_tool = response.stop_reason == "tool_use" or any(b.kind == "tool_call" for b in response.blocks)
+        goes_on = calls_tool or response.status == "broken"
+        if who.purpose == "turn" and strand.row.kind == "main":
+            observe(witness, "state", "running" if goes_on else "idle")
+        elif who.purpose == "turn" and who.thread:
+            observe(witness, "subagent", goes_on, who.thread)
 
     def _aside(self, call: Call, who: Identity, history: list[Message], response: Response) -> Place:
         """A side request quotes a history and adds nothing to it. Only its answer is kept."""
@@ -218,7 +275,7 @@ class SessionFold:
         title = string((as_object(answer) or as_object("{" + answer)).get("title")).strip()
         if call.purpose == "title" or (title and call.purpose == "other"):
             call.purpose = "title"
-            self._overview.name(title, who.exchange, "".join(asked[-1:]))
+            self._overview.name(_witness(who.exchange), title, who.exchange, "".join(asked[-1:]))
         strand = self._threads.side(call.purpose, call.started_at)
         conversation, call.thread_id = strand.conversation, strand.row.id
         blocks = [Block("side_prompt", text) for text in asked[-1:] if call.purpose == "question"]
@@ -227,6 +284,18 @@ class SessionFold:
         self._threads.store(strand, call, who.exchange.ended_at, written=True)
         size = sum(block.size for message in history for block in message.blocks)
         return Place(conversation.root, conversation.root.ref, size=size)
+
+
+def _witness(exchange: Exchange) -> Witness:
+    """By the request's start: a hook may report on its outcome before the edge has seen it end."""
+    return Witness(exchange.started_at, 0, "wire", exchange.provenance.launch_id)
+
+
+def _elsewhere(find: Find, strand: Strand, keys: list[str]) -> dict[str, Anchor]:
+    """A thread's own transcript is no origin. If it has this history, only a fork has another."""
+    found = find(keys)
+    others = {key: anchor for key, anchor in found.items() if anchor.thread_id != strand.row.id}
+    return others if len(others) == len(found) or strand.row.parent_thread_id else {}
 
 
 def _opens_turn(request: Request | None) -> bool:

@@ -4,15 +4,16 @@ import argparse
 import os
 import sqlite3
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from datetime import UTC, datetime
 from importlib import import_module
+from types import ModuleType
 
 from ..topics import VERSION
 from ..topics.errors import UserError
 from ..topics.settings import Settings
 
-TABLES = ("sessions", "threads", "items", "calls", "launches", "preambles", "drift", "dead_letters", "har")
+TABLES = "sessions threads items calls events launches preambles drift dead_letters har".split()
 GROUPS = ("day", "user", "model", "repository", "branch", "client", "session", "purpose")
 # Where a command's function is, unless it is in `commands`.
 MODULES = {
@@ -20,6 +21,15 @@ MODULES = {
     **dict.fromkeys(("status", "dead"), "health"),
     "replay": "replay",
     "forget": "forget",
+}
+# Commands whose module has `arguments(parser)` and `run(settings, args)`: that module, and what they do.
+APART = {
+    "import": ("importing", "record the transcripts that Claude Code and Codex keep"),
+    "hooks": ("hooks", "install or remove the hooks that report a session's state"),
+    "task": ("task", "run, steer or interrupt a recorded Codex turn"),
+    "events": ("events", "print or follow what happens in sessions"),
+    "doctor": ("doctor", "check the clients and every part of turnlog, and say what to fix"),
+    "fixture": ("fixture", "write a session's structure, without its content, for a bug report"),
 }
 
 
@@ -45,7 +55,9 @@ def _run(words: list[str]) -> int:
         case ["run" as client, *child] if child[:1] not in (["-h"], ["--help"]):
             pass
         case _:
-            args = _parser().parse_args(words)
+            args = _parser(words[:1]).parse_args(words)
+            if args.command in APART:
+                return _module_of(args.command).run(Settings(), args) or 0
             module = import_module(f".{MODULES.get(args.command, 'commands')}", __package__)
             return getattr(module, args.command)(Settings(), args) or 0
     from ..proxy_edge.launch import launch
@@ -53,7 +65,12 @@ def _run(words: list[str]) -> int:
     return launch(Settings(), client, child)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _module_of(command: str) -> ModuleType:
+    return import_module(f".{APART[command][0]}", __package__)
+
+
+def _parser(wanted: Container[str]) -> argparse.ArgumentParser:
+    """Of the commands that are apart, only those that are wanted get their arguments."""
     parser = argparse.ArgumentParser(
         prog="turnlog", description="Records what coding agents say to model providers, and what it costs."
     )
@@ -110,6 +127,10 @@ def _parser() -> argparse.ArgumentParser:
     prices = command("prices", "download the current price table")
     prices.add_argument("action", choices=["refresh"])
     prices.add_argument("--url", help="a mirror of the genai-prices table")
+    for name, (_, about) in APART.items():
+        added = command(name, about)
+        if name in wanted:
+            _module_of(name).arguments(added)
     return parser
 
 

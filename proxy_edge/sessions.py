@@ -32,9 +32,14 @@ _METADATA = msgspec.json.Decoder(_Metadata)
 
 def session_of(headers: dict[str, str], body: bytes) -> str | None:
     name = next(filter(None, map(headers.get, SESSION_HEADERS)), None) or _named_in(headers, body)
-    if name and not re.fullmatch(r"[\w.:-]{1,128}", name, re.ASCII):
-        return xxhash.xxh3_128_hexdigest(name.encode(errors="replace"))
-    return name
+    return name and storable(name)
+
+
+def storable(name: str) -> str:
+    """A session's name, or a digest of one that is no plain id."""
+    if re.fullmatch(r"[\w.:-]{1,128}", name, re.ASCII):
+        return name
+    return xxhash.xxh3_128_hexdigest(name.encode(errors="replace"))
 
 
 def thread_hint(headers: dict[str, str]) -> str | None:

@@ -11,7 +11,7 @@ from ..topics.errors import UserError
 from .cxdb import pending
 from .database import Database, new_generation_id
 
-ROW_TABLES = ("launches", "titles", "sessions", "threads", "items", "preambles", "drift", "calls", "faults")
+ROW_TABLES = "launches titles sessions threads items events preambles drift calls faults".split()
 LOCK = "generations"
 
 

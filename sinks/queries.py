@@ -15,6 +15,7 @@ EXPORT_ORDER = {
     "threads": "started_at",
     "items": "session_id, thread_id, position",
     "calls": "started_at",
+    "events": "session_id, at",
     "launches": "started_at",
     "preambles": "kind",
     "drift": "session_id, what",

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from pydantic_core import to_json
 
-from ..topics.rows import AnyRow, Changes, Tombstone
+from ..topics.rows import AnyRow, Changes, Tombstone, table_of
 from . import folds
 from .cxdb import pending
 from .database import Database
@@ -34,8 +34,7 @@ def write(db: Database, batch: Iterable[Changes]) -> None:
     batch = sorted(batch, key=lambda changes: changes.revision)
     for changes in batch:
         for row in changes.rows:
-            table = row.of if isinstance(row, Tombstone) else row.table
-            newest[table][changes.generation, row.user_id, row.id] = changes.revision, row
+            newest[table_of(row)][changes.generation, row.user_id, row.id] = changes.revision, row
     # Sorted, so that two sinks lock rows in one order.
     for table, rows in sorted(newest.items()):
         db.many(_upsert(table), [(*key, rows[key][0], *_values(table, rows[key][1])) for key in sorted(rows)])

@@ -1,9 +1,13 @@
 """Reads the JSON that clients really send, into text that every database can hold."""
 
+import json
 import re
 from typing import Any
 
 import msgspec
+
+PAYLOAD_BYTES = 64 * 1024
+PAYLOAD_DEPTH = 16
 
 _ANY = msgspec.json.Decoder()
 # An escaped backslash and a whole pair are matched too, so that the scan never starts inside one.
@@ -59,3 +63,20 @@ def pruned(value: Any, depth: int) -> Any:
     if isinstance(value, list):
         return [pruned(each, depth - 1) for each in value] if depth else None
     return value
+
+
+def bounded(payload: dict[str, Any], limit: int = PAYLOAD_BYTES) -> dict[str, Any]:
+    """At most `limit` bytes as ASCII JSON. If texts and lists had to be cut, `truncated` says so."""
+    whole = payload = pruned(payload, PAYLOAD_DEPTH)
+    length = limit
+    while len(json.dumps(payload)) > limit:
+        payload = (_cut(whole, length := length // 2) if length else {}) | {"truncated": True}
+    return payload
+
+
+def _cut(value: Any, length: int) -> Any:
+    if isinstance(value, dict):
+        return {name: _cut(each, length) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_cut(each, length) for each in value[:length]]
+    return value[:length] if isinstance(value, str) else value

@@ -16,6 +16,7 @@ Moment = Annotated[
     AwareDatetime, Field(gt=datetime(1900, 1, 1, tzinfo=UTC), lt=datetime(9000, 1, 1, tzinfo=UTC))
 ]
 Integer = Annotated[int, Field(gt=-(2**63), lt=2**63)]
+Client = Literal["claude-code", "codex"]
 
 
 class Provenance(BaseModel):
@@ -81,5 +82,29 @@ class Exchange(Captured):
     request: Delta | None = None
 
 
-KINDS: dict[str, type[Record]] = {record.kind: record for record in (LaunchRecord, Exchange, Forget, Retry)}
+class Transcript(Captured):
+    """Consecutive lines of a file that a client wrote. They travel beside it, as JSON Lines."""
+
+    kind = "transcript"
+    client: Client
+    file: Name  # without its folder, so that it survives a move
+    thread: Name | None = None  # the subagent that wrote it
+    about: dict[str, str] = {}  # what the client noted of that subagent in another file
+    usage_only: bool = False  # the lines are reduced to ids, labels and counts
+
+
+class Signal(Captured):
+    """One thing that a client announced, or that became of its transcript. A JSON object travels with it."""
+
+    kind = "signal"
+    source: Literal["hook", "app_server", "transcript"]
+    client: Client
+    name: Name  # the hook's event, or the notification's method
+    terminal: dict[str, str] = {}
+    pid: Integer | None = None  # of the process that writes the session, on the host in the provenance
+
+
+KINDS: dict[str, type[Record]] = {
+    record.kind: record for record in (LaunchRecord, Exchange, Transcript, Signal, Forget, Retry)
+}
 ORDERS = {Forget.kind, Retry.kind}  # carried out on arrival, and not archived

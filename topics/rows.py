@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
-VERSION = 1
+VERSION = 2
 
 ItemKind = Literal[
     "prompt",  # typed by a human
@@ -25,6 +25,8 @@ ItemKind = Literal[
 ]
 ThreadKind = Literal["main", "subagent", "side"]
 CallStatus = Literal["completed", "incomplete", "interrupted", "broken", "failed"]
+Source = Literal["wire", "transcript", "hook", "app_server"]
+State = Literal["running", "waiting", "compacting", "idle", "inactive", "ended"]
 
 
 class Row(BaseModel):
@@ -61,6 +63,18 @@ class Session(Workplace, Row):
     started_at: datetime
     last_at: datetime
     parser_version: int
+    sources: list[Source] = []
+    originator: str | None = None  # the client's own word for what started it
+    surface: str | None = None
+    terminal: dict[str, str] | None = None
+    state: State | None = None  # as last reported. A reader also applies the limit on silence
+    state_at: datetime | None = None
+    state_launch_id: str | None = None  # the state lasts no longer than this launch
+    pid: int | None = None
+    approval: dict[str, str] | None = None  # what the session is waiting for
+    live_subagents: int = 0
+    archived: bool = False
+    refused: dict[str, int] = {}  # writes, by facet
 
 
 class Title(Row):
@@ -98,7 +112,20 @@ class Item(Row):
     recovered: bool = False  # known only from replayed history, so never billed
     size: int  # its weight in the context window, in characters
     model_call_id: str | None = None  # the row in `calls` that wrote it
-    record_id: str  # the raw exchange that is its evidence
+    record_id: str  # the raw record that is its evidence
+    at: datetime
+    source: Source = "wire"
+
+
+class Event(Row):
+    """Something that a client announced."""
+
+    table: Literal["events"] = "events"
+    session_id: str
+    thread_id: str | None = None  # of a subagent
+    source: Source
+    type: str
+    payload: dict[str, Any] = {}
     at: datetime
 
 
@@ -180,16 +207,22 @@ class Call(Tokens, Workplace, Row):
     cost_usd: Decimal | None = None
     price_version: str | None = None
     price_note: str | None = None  # why there is no cost
+    source: Source = "wire"  # transcripts omit side requests, so a sum over theirs is a lower bound
 
 
 class Tombstone(Row):
     """Removes a row of the table `of`."""
 
     table: Literal["tombstones"] = "tombstones"
-    of: Literal["launches", "sessions", "titles", "threads", "items", "preambles", "drift", "faults", "calls"]
+    of: Literal["items", "calls"]
 
 
-AnyRow = Launch | Session | Title | Thread | Item | Preamble | Drift | Fault | Call | Tombstone
+AnyRow = Launch | Session | Title | Thread | Item | Event | Preamble | Drift | Fault | Call | Tombstone
+
+
+def table_of(row: AnyRow) -> str:
+    """The table that it changes."""
+    return row.of if isinstance(row, Tombstone) else row.table
 
 
 class Anchor(NamedTuple):
