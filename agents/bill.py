@@ -30,19 +30,21 @@ class Bill:
         self._writers[call.id] = "wire"
         self._emit(call)
 
-    def from_transcript(self, call: Call) -> str:
-        """It may be an update of an earlier one. Returns the id of the call's row."""
+    def from_transcript(self, call: Call) -> None:
+        """It may be an update of an earlier one."""
         if not unique(call.response_id) and call.id not in self._writers:
             if seen := self._unmatched.get(_counts(call)):
                 self._twins[call.id] = seen.pop(0)
             else:
                 self._unnamed[_counts(call)].append(call.id)
         self._writers.setdefault(call.id, "transcript")
-        if outranks("usage", self._writers[row := self._twins.get(call.id, call.id)], "transcript"):
+        if outranks("usage", self._writers[self.row_of(call)], "transcript"):
             self._refuse()
         else:
             self._emit(call)
-        return row
+
+    def row_of(self, call: Call) -> str:
+        return self._twins.get(call.id, call.id)
 
 
 def _counts(call: Call) -> Counts:

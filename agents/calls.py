@@ -30,6 +30,10 @@ def read_response(family: Family, exchange: Exchange, body: bytes, drift: Drift)
     return response
 
 
+def call_id(user: str, name: str) -> str:
+    return row_id(user, "call", name)
+
+
 def describe(head: Head, exchange: Exchange, family: Family, response: Response) -> Call:
     limits = {
         name: value for name, value in exchange.response_headers.items() if RATE_LIMIT_HEADER.match(name)
@@ -38,7 +42,7 @@ def describe(head: Head, exchange: Exchange, family: Family, response: Response)
     first_token_at = exchange.first_token_at if wrote else None
     return Call(
         user_id=head.user,
-        id=row_id(head.user, "call", unique(response.id) or head.record_id),
+        id=call_id(head.user, unique(response.id) or head.record_id),
         session_id=head.session,
         record_id=head.record_id,
         response_id=response.id,

@@ -60,7 +60,7 @@ class Conversation:
 
     def __init__(self, thread_id: str) -> None:
         self.root = Node(thread_id, Ref(0, None))
-        self.tip = Place(self.root, self.root.ref)
+        self.start = self.tip = Place(self.root, self.root.ref)
         self.events: list[Event] = []
         self.origin: Anchor | None = None
         self._by_id: dict[str, Node] = {}
@@ -127,13 +127,26 @@ class Conversation:
             asked.broke_off_at = None
         self.tip = place
 
+    def append(self, block: Block) -> Event:
+        """For a source that says each thing once, in order."""
+        self.tip = self._add(self.tip, block)
+        return self.events.pop()
+
+    def pass_over(self, block: Block | None, origin: Anchor | None) -> None:
+        """Rule 6, for such a source. What follows will continue from the origin."""
+        self.origin, node = origin if origin and origin.item_id else self.origin, None
+        ref = Ref(self._position, self.origin and self.origin.item_id)
+        if block and block.kind in LANDMARKS:
+            node = self._grow(self.tip.node, block, ref)
+        self.tip = (self.tip.past(block, node) if block else self.tip)._replace(last=ref)
+
     def _resume(self, history: Sequence[Message]) -> tuple[int, Place]:
         while self._trail:
             count, mark, place = self._trail[-1]
             if count <= len(history) and history[count - 1].mark == mark:
                 return count, place
             self._trail.pop()  # it is on a branch that was left, and the same bytes could be typed again
-        return 0, Place(self.root, self.root.ref)
+        return 0, self.start
 
     def _follow(
         self, blocks: list[Block], at: int, place: Place, attempt: Attempt, ends: dict[int, tuple[int, int]]

@@ -11,7 +11,7 @@ from ..topics import codec
 from ..topics.bases import Bases
 from ..topics.errors import BadRecord, UserError
 from ..topics.jsontext import as_object, bounded, dig, loads, pruned
-from ..topics.records import KINDS, Exchange, LaunchRecord, Signal
+from ..topics.records import KINDS, Exchange, LaunchRecord, Signal, Transcript
 from ..topics.rows import Anchor, AnyRow, Call, Drift, Event, Fault, Launch, table_of
 from . import app_server, calls, hooks, signals
 from .bill import Bill
@@ -23,6 +23,8 @@ from .overview import Overview
 from .preambles import Preambles, Shelf
 from .repositories import workplace_of
 from .threads import Strand, Threads
+from .transcripts import Transcripts
+from .transcripts.scribe import Desk
 from .tree import Place, Ref
 from .wire import family_of
 from .wire.model import Block, Family, Json, Response, string
@@ -62,6 +64,8 @@ class SessionFold:
         refused = self._overview.facets.refused
         self._threads = Threads(user, session, self._emit, partial(refused.update, ["conversation"]))
         self._bill = Bill(self._emit, partial(refused.update, ["usage"]))
+        parts = self._threads, self._bill, self._overview, self._shelf
+        self._transcripts = Transcripts(Desk(user, session, *parts, self._emit, self._note_drift))
         self._chains: dict[str | None, Chain] = {}  # by response id
         self._sockets: dict[str | None, Preambles] = {}
         self._drift: Counter[str] = Counter()
@@ -71,7 +75,8 @@ class SessionFold:
     @property
     def size(self) -> int:
         """Roughly the bytes that it holds: each body and its parsed form, and the trees."""
-        return self._bases.size + 2000 * (self._threads.item_count + len(self._chains)) + 10_000
+        entries = self._threads.item_count + len(self._chains)
+        return self._bases.size + 2000 * entries + 300 * self._transcripts.line_count + 10_000
 
     def pack(self) -> None:
         self._bases.pack()
@@ -88,6 +93,8 @@ class SessionFold:
                 self._emit(_launch(head, record))
             elif isinstance(record, Exchange):
                 self._exchange(head, record, response, patch, find)
+            elif isinstance(record, Transcript):
+                self._transcripts.read(head, record, response, find)
             elif isinstance(record, Signal):
                 self._signal(head, record, as_object(loads(response)))
             self._overview.publish()

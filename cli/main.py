@@ -83,9 +83,9 @@ def _parser(wanted: Container[str]) -> argparse.ArgumentParser:
             added.add_argument("--user", help="only this user's rows")
         if "time" in shared:
             added.add_argument(
-                "--since", type=_moment, metavar="TIME", help="an ISO date or time; UTC by default"
+                "--since", type=moment, metavar="TIME", help="an ISO date or time; UTC by default"
             )
-            added.add_argument("--until", type=_moment, metavar="TIME", help="the same, and not included")
+            added.add_argument("--until", type=moment, metavar="TIME", help="the same, and not included")
         if "json" in shared:
             added.add_argument("--json", action="store_true", help="print JSON Lines")
         return added
@@ -134,14 +134,14 @@ def _parser(wanted: Container[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _moment(text: str) -> datetime:
+def moment(text: str) -> datetime:
     try:
-        moment = datetime.fromisoformat(text)
+        at = datetime.fromisoformat(text)
     except ValueError:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not like 2027-01-31 or 2027-01-31T09:00+01:00"
         ) from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return at if at.tzinfo else at.replace(tzinfo=UTC)
 
 
 def _number(least: int, most: int) -> Callable[[str], int]:

@@ -35,7 +35,10 @@ def carried(plain: Plain) -> Iterator[str]:
     kin = [*map(plain.asked.get, KIN_HEADERS), *map(plain.turn.get, KIN_FIELDS)]
     kin += [plain.seen.socket, plain.fields.get("previous_response_id")]
     yield from (name for name in kin if isinstance(name, str))
-    history = _history(plain)
+    yield from carried_in(_history(plain))
+
+
+def carried_in(history: list[Json]) -> Iterator[str]:
     for message in history:
         yield from _ids(message)
     texts, asked = _texts(history), ""
@@ -59,14 +62,32 @@ def left(plain: Plain) -> Iterator[str]:
     yield from ids
     texts = _texts(history)
     prompts = [index for index, (role, _) in enumerate(texts) if role == "user"]
+    yield from _output(texts[prompts[-1]][1] if prompts else "", answers, arguments)
+    if prompts and not (plain.seen.ending == "complete" and (answers or arguments)):
+        yield _prompt(texts, prompts[-1])  # no answer stands for it in a fork
+
+
+def left_in(history: list[Json]) -> Iterator[str]:
+    """The same for part of a private transcript."""
+    asked = ""
+    for message in history:
+        yield from _ids(message)
+        said = [text for _, text in _texts([message])]
+        if message.get("role") == "user":
+            asked = said[-1] if said else asked
+            yield from _output("", [text for text in said if SUMMARY.match(text)], [])
+        else:
+            calls = objects([message]) + objects(message.get("content"))
+            yield from _output(asked, said, [call.get("arguments") or call.get("input") for call in calls])
+
+
+def _output(asked: str, answers: list[str], arguments: list[Any]) -> Iterator[str]:
     for answer in answers:
-        yield from _answer(texts[prompts[-1]][1] if prompts else "", answer)
+        yield from _answer(asked, answer)
     handed_on = (as_object(each).get(name) for each in arguments for name in HANDED_ON)
     for text in (*answers, *(each for each in handed_on if isinstance(each, str))):
         if longest := max(_lines(SUMMARY_TAGS.sub("\n", text)), key=len, default=""):
             yield f"line {longest}"
-    if prompts and not (plain.seen.ending == "complete" and (answers or arguments)):
-        yield _prompt(texts, prompts[-1])  # no answer stands for it in a fork
 
 
 def has_prompt(plain: Plain) -> bool:

@@ -19,14 +19,14 @@ WORDS_AMONG_NUMBERS = {"type", "model", "service_tier", "speed", "inference_geo"
 DEEPEST = 6
 
 
-def _keep(shape: Shape, value: Any) -> Any:
+def keep(shape: Shape, value: Any) -> Any:
     if isinstance(shape, list):
-        return [_keep(shape[0], each) for each in objects(value)]
+        return [keep(shape[0], each) for each in objects(value)]
     if not isinstance(shape, dict):
         return shape(value)
     if not isinstance(value, dict):
         return None
-    return {name: _keep(shape[name], each) for name, each in value.items() if name in shape}
+    return {name: keep(shape[name], each) for name, each in value.items() if name in shape}
 
 
 def _word(value: Any) -> Any:
@@ -34,17 +34,17 @@ def _word(value: Any) -> Any:
     return value if fits else None
 
 
-def _words(names: str) -> dict[str, Shape]:
+def words(names: str) -> dict[str, Shape]:
     return dict.fromkeys(names.split(), _word)
 
 
-def _numbers(value: Any, depth: int = 0) -> Any:
+def numbers(value: Any, depth: int = 0) -> Any:
     """Providers keep adding counters, so any number stays."""
     if depth < DEEPEST and isinstance(value, list):
-        return [_numbers(each, depth + 1) for each in value]
+        return [numbers(each, depth + 1) for each in value]
     if depth < DEEPEST and isinstance(value, dict):
         return {
-            name: _word(each) if name in WORDS_AMONG_NUMBERS else _numbers(each, depth + 1)
+            name: _word(each) if name in WORDS_AMONG_NUMBERS else numbers(each, depth + 1)
             for name, each in value.items()
             if WORD.fullmatch(name)
         }
@@ -58,7 +58,7 @@ def _error(value: Any) -> Json | None:
 
 
 def _searches(output: Any) -> list[Json]:
-    return [_keep(SEARCH, item) for item in objects(output) if _is_search(item)]
+    return [keep(SEARCH, item) for item in objects(output) if _is_search(item)]
 
 
 def _is_search(item: Any) -> bool:
@@ -66,39 +66,39 @@ def _is_search(item: Any) -> bool:
 
 
 def _turn(value: Any) -> str:
-    return dumps(_keep(TURN, as_object(value)))
+    return dumps(keep(TURN, as_object(value)))
 
 
-AGENT = _words("session_id thread_id agent_type agentType agent_role is_subagent isSubagent")
-TURN = AGENT | _words(
+AGENT = words("session_id thread_id agent_type agentType agent_role is_subagent isSubagent")
+TURN = AGENT | words(
     "turn_id parent_thread_id forked_from_thread_id subagent_kind request_kind thread_source"
 )
-REQUEST: Shape = _words("type model stream generate max_tokens previous_response_id service_tier") | {
+REQUEST: Shape = words("type model stream generate max_tokens previous_response_id service_tier") | {
     "metadata": AGENT,
-    "client_metadata": _words("session_id thread_id") | {TURN_METADATA: _turn},
+    "client_metadata": words("session_id thread_id") | {TURN_METADATA: _turn},
 }
-SEARCH: Shape = {"type": _word, "action": _words("type")}
+SEARCH: Shape = {"type": _word, "action": words("type")}
 DETAILS: Shape = {"reason": _word, "error": _error}
-ANSWER = _words("type object id model status service_tier stop_reason") | {
-    "usage": _numbers,
+ANSWER = words("type object id model status service_tier stop_reason") | {
+    "usage": numbers,
     "error": _error,
     "detail": _error,
     "incomplete_details": DETAILS,
     "status_details": DETAILS,
     "output": _searches,
-    "choices": [_words("index finish_reason") | {"delta": {}, "message": {}}],
+    "choices": [words("index finish_reason") | {"delta": {}, "message": {}}],
 }
 # By the event's type. Chat chunks, and whole responses of OpenAI, have none.
 EVENTS: dict[str | None, Shape] = {
     None: ANSWER,
     "message": ANSWER,
     "message_start": {"type": _word, "message": ANSWER},
-    "message_delta": {"type": _word, "delta": _words("stop_reason"), "usage": _numbers},
-    "message_stop": _words("type"),
+    "message_delta": {"type": _word, "delta": words("stop_reason"), "usage": numbers},
+    "message_stop": words("type"),
     "error": lambda event: {"type": "error", "error": _error(event.get("error") or event)},
-    "codex.rate_limits": _numbers,
+    "codex.rate_limits": numbers,
     "response.output_item.done": lambda event: (
-        _keep({"type": _word, "item": SEARCH}, event) if _is_search(event.get("item")) else None
+        keep({"type": _word, "item": SEARCH}, event) if _is_search(event.get("item")) else None
     ),
     **{
         f"response.{stage}": {"type": _word, "response": ANSWER}
@@ -117,7 +117,7 @@ def headers(named: dict[str, str]) -> dict[str, str]:
 
 
 def request(plain: Plain) -> bytes:
-    return dumps(_keep(REQUEST, plain.fields)).encode() if plain.fields else b""
+    return dumps(keep(REQUEST, plain.fields)).encode() if plain.fields else b""
 
 
 def response(plain: Plain) -> bytes:
@@ -136,4 +136,4 @@ def _event(event: Json) -> Json | None:
     shape = EVENTS.get(kind if isinstance(kind, str) else None)
     if shape is None and event.get("error"):
         shape = EVENTS["error"]
-    return None if shape is None else _keep(shape, event)
+    return None if shape is None else keep(shape, event)

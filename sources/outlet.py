@@ -67,10 +67,13 @@ class Outlet:
             provenance=self.provenance(directory), started_at=datetime.fromtimestamp(at, UTC), **signal
         )
         body = self.redactor.body(dumps(payload if level == "full" else bare).encode()).clean
-        self._seq += 1
         with Spool(self._settings) as spool:
-            spool.append(self._settings.user, self.messages(session, record, body, self.stream, self._seq))
+            spool.append(self._settings.user, self.messages(session, record, body, *self.next_id()))
         return True
+
+    def next_id(self) -> tuple[str, int]:
+        self._seq += 1
+        return self.stream, self._seq
 
     def messages(self, session: str, record: Captured, body: bytes, stream: str, seq: int) -> list[bytes]:
         user, at = self._settings.user, record.started_at
