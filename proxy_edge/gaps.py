@@ -1,10 +1,11 @@
 """Counts exchanges that were relayed and not recorded, in a way that survives a kill and a full disk.
 
 Each launch has a note, `gaps/<launch>.<mode>.<count>.<state>`. The count is in the name because a
-rename needs no free block. The note holds the launch's record, if there was room for it.
+rename needs no free block. The note holds the launch's record and its pid, if there was room for it.
 """
 
 import contextlib
+import glob
 import json
 import os
 import re
@@ -34,7 +35,7 @@ class GapNote:
 
     def describe(self, user: str, launch_json: str) -> None:
         with contextlib.suppress(OSError):
-            self._path().write_text(json.dumps([user, launch_json]), "utf-8")
+            self._path().write_text(json.dumps([user, launch_json, os.getpid()]), "utf-8")
 
     def count(self, gaps: int) -> None:
         if gaps != self._count:
@@ -79,6 +80,14 @@ def total(settings: Settings) -> int:
     return sum(note.gaps for note in _notes(settings) if not _expired(note))
 
 
+def pid_of(settings: Settings, launch_id: str) -> int | None:
+    """Of a launch of this home that still runs, or was killed."""
+    for path in (settings.home / FOLDER).glob(f"{glob.escape(launch_id)}.*"):
+        with contextlib.suppress(OSError, ValueError, IndexError):
+            return json.loads(path.read_bytes())[2]
+    return None
+
+
 def report(settings: Settings) -> bool:
     """Spools the counts that their launches could not, and says whether there were any."""
     spooled = False
@@ -113,7 +122,7 @@ def _launch_messages(settings: Settings, note: _Note) -> tuple[str, list[bytes]]
     from .redact import Redactor
 
     try:
-        user, launch_json = json.loads(note.path.read_bytes())
+        user, launch_json, *_ = json.loads(note.path.read_bytes())
         launch = LaunchRecord.model_validate_json(launch_json)
     except ValueError:  # the disk was full from the start
         user = settings.user
