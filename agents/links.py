@@ -9,9 +9,11 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import islice
 from typing import NamedTuple
 
 from . import tools
+from .conversation import MAX_CALLS
 from .ids import content_key
 from .wire.model import Block
 
@@ -45,6 +47,7 @@ class Links:
         self._thread_named: dict[str, str] = {}
         self._start_naming: dict[str, Start] = {}
         self._calls: dict[str, list[tuple[datetime, str | None, Start]]] = defaultdict(list)  # by thread
+        self._ended: dict[str | None, datetime] = {}
 
     def was_asked(self, parent: str, task: Block) -> bool:
         return _key(parent, task) in self._free_starts
@@ -74,10 +77,13 @@ class Links:
     ) -> Iterator[tuple[str, Start]]:
         """Transcripts are read one after the other, so the parent's may be far ahead."""
         is_guardian, calls = agent.type == "guardian", reversed(self._calls[parent])
-        if is_guardian:
-            found = next((start for made, _, start in calls if made <= at), None)
+        if agent.call_id:
+            found = next((start for _, name, start in calls if name == agent.call_id), None)
+        elif is_guardian or (task and task.name == "skill"):
+            earlier = islice((call for call in calls if call[0] <= at), MAX_CALLS)
+            found = next((start for _, name, start in earlier if self._ended.get(name, at) >= at), None)
         else:
-            found = agent.call_id and next((start for _, name, start in calls if name == agent.call_id), None)
+            found = None
         if not found:
             yield from self.subagent(thread_id, names, task, parent, is_guardian)
             return
@@ -100,7 +106,8 @@ class Links:
             if self._waiting.get(key):
                 yield self._waiting[key].popleft(), self._free_starts[key].popleft()
 
-    def result(self, thread_id: str, result: Block) -> Iterator[tuple[str, Start]]:
+    def result(self, thread_id: str, result: Block, at: datetime) -> Iterator[tuple[str, Start]]:
+        self._ended[result.call_id] = at
         self._running[thread_id].pop(result.call_id, None)
         start = self._starts.pop((thread_id, result.call_id), None)
         if start and (found := NAMED_AGENT.findall(result.text)):

@@ -225,7 +225,7 @@ class Threads:
             item.name, item.tool = opened.name, opened.tool
             waited = milliseconds(opened.at, at) if opened.at != at else None
             item.duration_ms = waited if block.duration_ms is None else block.duration_ms
-            self._link(self._links.result(thread_id, block))
+            self._link(self._links.result(thread_id, block, at))
         elif kind == "summary":
             self._owners[block.key] = strand
             self._compacting = [each for each in self._compacting if each is not strand]

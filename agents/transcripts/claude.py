@@ -150,8 +150,7 @@ class ClaudeCode:
             if is_asked or block.kind == "tool_result":
                 scribe.working = block.kind != "summary" or scribe.working
             elif block.text.startswith(INTERRUPTED):
-                scribe.working = False
-                scribe.open()
+                scribe.stop()
             thread.note = block if block.kind == "context" else None
         if blocks:  # an id that is not unique names another response from here on
             for name in [name for name in thread.answers if not unique(name)]:
@@ -161,10 +160,9 @@ class ClaudeCode:
         scribe, message = thread.scribe, as_object(row.get("message"))
         blocks, thread.note = self._blocks(thread, row), None
         if message.get("model") == INVENTED_MODEL:
-            scribe.working = False
             for block in blocks:
                 scribe.add(block)
-            scribe.open()
+            scribe.stop()
             return
         if not scribe.agent:
             self._absorb(scribe)
@@ -181,9 +179,8 @@ class ClaudeCode:
         for block in blocks:
             scribe.add(block, name)
         scribe.working = message.get("stop_reason") == "tool_use" or any(it.call_id for it in blocks)
-        if unique(name):
-            scribe.open(name)
-            scribe.anchor(name)
+        scribe.open(unique(name))
+        scribe.anchor(unique(name) or string(row.get("uuid")))
 
     def _charge(self, scribe: Scribe, answer: Answer) -> None:
         if answer.changed:
@@ -263,7 +260,7 @@ def _copies(page: Page, thread: Thread, rows: list[Json]) -> dict[str, Any]:
     """The rows that a fork copied, each with its origin if that is known. They do not name it."""
     linked = [row for row in rows if string(row.get("uuid"))]
     keys = [unique(dig(row, "message", "id")) or row["uuid"] for row in linked]
-    found = page.find([key for key, row in zip(keys, linked, strict=True) if "message" in row])
+    found = page.find([key for key, row in zip(keys, linked, strict=True) if _is_said(row)])
     # A side thread copies its own session. For any other, that can only be itself, as the wire saw it.
     if thread.scribe.purpose == "turn":
         found = {key: it for key, it in found.items() if it.session_id != thread.scribe.desk.session}
@@ -271,8 +268,12 @@ def _copies(page: Page, thread: Thread, rows: list[Json]) -> dict[str, Any]:
     return {row["uuid"]: found.get(key) for key, row in zip(keys[: last + 1], linked, strict=False)}
 
 
+def _is_said(row: Json) -> bool:
+    return "message" in row or dig(row, "attachment", "type") == "queued_command"
+
+
 def _is_typed(thread: Thread, block: Block, typed: bool) -> bool:
-    return typed and not (thread.note and injected.is_expansion(block.text, thread.note, adjacent=False))
+    return typed and not (thread.note and injected.is_expansion(block.text, thread.note, adjacent=block.text[:1] == "/"))
 
 
 def _is_tool_traffic(row: Json) -> bool:

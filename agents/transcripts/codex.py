@@ -230,9 +230,8 @@ class Codex:
 
     def _turn_ended(self, thread: Thread, event: Json) -> None:
         scribe = thread.scribe
-        scribe.working, thread.output, thread.billed = False, None, None
-        if scribe.has_begun and not thread.copied_at:
-            scribe.open()
+        thread.output = thread.billed = None
+        scribe.stop()
         if isinstance(ordinal := event.get("ordinal"), int):
             for name in {thread.id, scribe.page.record.file.removesuffix(".jsonl")[-36:]}:
                 thread.ends[_line(name, ordinal)] = scribe.conversation.tip, len(thread.turns)

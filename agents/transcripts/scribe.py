@@ -122,6 +122,8 @@ class Scribe:
             self._unanswered.remove(block.call_id)
         elif block.kind in ("prompt", "task") or (block.kind, block.name) == ("context", "skill"):
             self._task = self._task or block
+        elif block.kind == "summary" and self.strand and self.strand.kept:
+            self.desk.threads.anchor(self.strand, *self.strand.kept)
         event = self.conversation.append(block)
         event = event._replace(anchors=event.anchors + anchors) if anchors else event
         named = unique(response_id)
@@ -150,6 +152,12 @@ class Scribe:
                 self.desk.overview.prompted(self._witness, [event.block])
         self._held.clear()
         return item
+
+    def stop(self) -> None:
+        """A turn has ended. If it began at all it made a request, though perhaps to no avail."""
+        self.working = False
+        if self.has_begun:
+            self.open()
 
     def charge(self, response: Response, asked: Asked, name: str, **facts: Any) -> Call:
         """Emits a call, or an update of it. `name` stands in for a response id that is missing or repeats."""

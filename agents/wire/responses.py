@@ -73,7 +73,8 @@ def _item(message: Json, drift: Drift) -> list[Block]:
         return _message(message, item_id)
     if by_server:
         text = dumps({name: value for name, value in sorted(message.items()) if name not in OPAQUE})
-        key = content_key(kind, dumps(message.get("action") or item_id or text))
+        action = sorted(as_object(message.get("action")).items())  # replays reorder it
+        key = content_key(kind, dumps(action or item_id or text))
         return [Block("server_tool", text, key, name=kind.removesuffix("_call"))]
     if kind in CALLS:
         arguments, name = message.get(CALLS[kind][0]), string(message.get("name")) or CALLS[kind][1]
