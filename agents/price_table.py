@@ -2,17 +2,15 @@
 
 import hashlib
 import json
-import os
 import re
 import ssl
-import tempfile
 from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..topics.errors import UserError
+from ..topics.files import save
 from ..topics.settings import Settings
 from .pricing import STANDARD, Override, Prices, Rates, plain_name
 
@@ -61,7 +59,7 @@ def refresh_prices(settings: Settings, url: str | None = None) -> str:
         raise UserError(f"cannot use {url}: {error}") from error
     path = settings.home / FILE
     try:
-        _save(path, data)
+        save(path, data)
     except OSError as error:
         raise UserError(f"cannot write {path}: {error}") from error
     models = sum(len(provider.models) for provider in providers)
@@ -95,19 +93,6 @@ def _download(url: str) -> bytes:
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
         raise UserError(f"cannot download {url}: {error}") from error
     return bytes(data)
-
-
-def _save(path: Path, data: bytes) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=f"{path.name}.")
-    try:
-        with open(handle, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(handle)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 def _parse(data: bytes) -> list["Provider"]:
