@@ -57,7 +57,8 @@ def _run(words: list[str]) -> int:
         case _:
             args = _parser(words[:1]).parse_args(words)
             if args.command in APART:
-                return _module_of(args.command).run(Settings(), args) or 0
+                module = _module_of(args.command)  # `doctor` must run on broken settings too
+                return module.run(getattr(module, "load_settings", Settings)(), args) or 0
             module = import_module(f".{MODULES.get(args.command, 'commands')}", __package__)
             return getattr(module, args.command)(Settings(), args) or 0
     from ..proxy_edge.launch import launch

@@ -16,6 +16,7 @@ from ..topics.errors import TooNew, UserError
 from ..topics.settings import Settings
 
 Values = Sequence[Any]
+EMBEDDED_FILE = "turnlog.db"
 MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
 
 
@@ -116,6 +117,6 @@ def new_generation_id() -> int:
 
 
 def open_embedded(settings: Settings) -> Database:
-    database = SQLite(settings.private_file("turnlog.db"))
+    database = SQLite(settings.private_file(EMBEDDED_FILE))
     database.migrate()
     return database

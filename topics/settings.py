@@ -80,7 +80,7 @@ class Settings:
     prices: dict[str, Any]
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
-        self.home = Path(environ.get("TURNLOG_HOME") or "~/.turnlog").expanduser().absolute()
+        self.home = self.home_of(environ)
         self.config_file = self.home / "config.toml"
         values = DEFAULTS | _from_file(self.config_file) | _from_environment(environ)
         for name, separator in SEPARATORS.items():
@@ -91,6 +91,10 @@ class Settings:
                 raise UserError(f"the setting {name} must be {wanted}, not {values[name]!r}")
         self._named_user: str = values.pop("user")
         vars(self).update(values)
+
+    @staticmethod
+    def home_of(environ: Mapping[str, str]) -> Path:
+        return Path(environ.get("TURNLOG_HOME") or "~/.turnlog").expanduser().absolute()
 
     def expiry(self) -> datetime | None:
         """Sessions with no record since then are erased."""
