@@ -25,6 +25,7 @@ class ToolCall:
     name: str
     input: dict | str  # a string makes it one of OpenAI's custom tool calls
     id: str | None = None  # set when it is sent
+    namespace: str | None = None
 
 
 @dataclass
@@ -247,4 +248,5 @@ def _output_items(reply):
         else:
             kind, prefix, key, text = "function_call", "fc", "arguments", json.dumps(call.input)
         made = item(kind, prefix, status="completed", call_id=call.id, name=call.name, **{key: text})
+        made |= {"namespace": call.namespace} if call.namespace else {}
         yield made, {"status": "in_progress", key: ""}, deltas(f"{kind}_{key}", text)
