@@ -1,10 +1,10 @@
-"""`turnlog status` and `turnlog dead`."""
+"""`turnlog status` and `turnlog dead`, and the readings that `turnlog doctor` shares with them."""
 
 import asyncio
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..proxy_edge.health import laptop_status
 from ..sinks import generations, queries
@@ -15,6 +15,11 @@ from ..topics.settings import Settings
 from . import output
 from .access import changing_tables, enqueue, hand_on, order, tables, update_cxdb
 from .output import plural
+
+if TYPE_CHECKING:
+    from ..topics.kafka import Inspector
+
+T = TypeVar("T")
 
 BROKER_TIMEOUT_S = 10
 DRIFT_SHOWN = 10
@@ -29,29 +34,35 @@ def status(settings: Settings, args: Namespace) -> int:
     if settings.database_url or not settings.kafka:
         try:
             with tables(settings) as db:
-                facts |= _of_tables(db)
-                facts |= _of_cxdb(settings, db)
+                facts |= of_tables(db)
+                facts |= of_cxdb(settings, db)
         except UserError as error:
             problems.append(str(error))
     if settings.kafka:
         try:
-            facts["consumer_lag"] = asyncio.run(asyncio.wait_for(_lag(settings), BROKER_TIMEOUT_S))
-        except (UserError, TimeoutError) as error:
-            problems.append(str(error) or f"Kafka at {settings.kafka} does not answer")
+            facts["consumer_lag"] = ask_broker(settings, lambda broker: broker.lag())
+        except UserError as error:
+            problems.append(str(error))
     facts = laptop_status(settings) | facts
     facts["problems"] += problems
     output.json_lines([facts]) if args.json else output.lines(_described(facts))
     return int(bool(facts["problems"]))
 
 
-async def _lag(settings: Settings) -> dict[str, int]:
+def ask_broker(settings: Settings, question: Callable[["Inspector"], Awaitable[T]]) -> T:
     from ..topics import kafka
 
-    async with kafka.inspecting(settings) as broker:
-        return await broker.lag()
+    async def asking() -> T:
+        async with kafka.inspecting(settings) as broker:
+            return await question(broker)
+
+    try:
+        return asyncio.run(asyncio.wait_for(asking(), BROKER_TIMEOUT_S))
+    except TimeoutError:
+        raise UserError(f"Kafka at {settings.kafka} does not answer") from None
 
 
-def _of_tables(db: Database) -> dict[str, Any]:
+def of_tables(db: Database) -> dict[str, Any]:
     def number(query: str) -> int:
         return int(db.rows(query)[0]["n"] or 0)
 
@@ -73,7 +84,7 @@ def _of_tables(db: Database) -> dict[str, Any]:
     }
 
 
-def _of_cxdb(settings: Settings, db: Database) -> dict[str, Any]:
+def of_cxdb(settings: Settings, db: Database) -> dict[str, Any]:
     if settings.cxdb_url:
         from ..sinks.cxdb.client import Client
 
@@ -87,23 +98,30 @@ def _of_cxdb(settings: Settings, db: Database) -> dict[str, Any]:
     return {}
 
 
+def pairs(counts: dict[str, int]) -> str:
+    shown = [f"{name}: {count:,}" for name, count in list(counts.items())[:DRIFT_SHOWN]]
+    return ", ".join(shown + ["..."] * (len(counts) > DRIFT_SHOWN)) or "none"
+
+
+def spool_described(facts: dict[str, Any]) -> str:
+    depth, age = facts["spool_messages"], facts["spool_oldest_age_s"]
+    fill = f"{(facts['spool_bytes'] or 0) / 2**20:,.1f} of {facts['spool_cap_bytes'] // 2**20:,} MiB"
+    return (
+        ("unknown" if depth is None else f"{plural(depth, 'message')}, {fill}")
+        + (f", the oldest {age:,.0f} s old" if age else "")
+        + ", shipping in the background" * facts["shipper_running"]
+    )
+
+
 def _described(facts: dict[str, Any]) -> Iterator[str]:
     def known(name: str, text: Any) -> str:
         return "unknown" if facts[name] is None else text(facts[name])
 
-    def pairs(counts: dict[str, int]) -> str:
-        shown = [f"{name}: {count:,}" for name, count in list(counts.items())[:DRIFT_SHOWN]]
-        return ", ".join(shown + ["..."] * (len(counts) > DRIFT_SHOWN)) or "none"
-
-    fill = f"{(facts['spool_bytes'] or 0) / 2**20:,.1f} of {facts['spool_cap_bytes'] // 2**20:,} MiB"
-    age, replay = facts["spool_oldest_age_s"], facts.get("replay")
-    cxdb = facts.get("cxdb")
+    replay, cxdb = facts.get("replay"), facts.get("cxdb")
     lines = {
         "Mode": facts["mode"],
         "Capture": "paused" if facts["paused"] else "usage only" if facts["usage_only"] else "on",
-        "Spool": known("spool_messages", lambda depth: f"{plural(depth, 'message')}, {fill}")
-        + (f", the oldest {age:,.0f} s old" if age else "")
-        + ", shipping in the background" * facts["shipper_running"],
+        "Spool": spool_described(facts),
         "Other spool": facts["other_mode_messages"]
         and f"{facts['other_mode_messages']:,} wait for the other mode",
         "Consumer lag": facts["mode"] == "team" and known("consumer_lag", pairs),
