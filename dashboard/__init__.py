@@ -1,0 +1,1 @@
+"""The web dashboard: pages rendered on the server, from the query layer that the commands use."""
