@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import secrets
 import sqlite3
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,16 @@ class Unavailable(UserError):
 
 
 class Database(ABC):
+    JOIN_TEXTS: str  # the aggregate's name
+
+    @abstractmethod
+    def seconds(self, time: str) -> str:
+        """SQL for the whole seconds from 1970 to a time."""
+
+    def moment(self, value: datetime | str) -> datetime:
+        """A time that a query computed. SQLite knows the types of plain columns only."""
+        return datetime.fromisoformat(value) if isinstance(value, str) else value
+
     @abstractmethod
     def rows(self, sql: str, values: Values = ()) -> list[dict[str, Any]]:
         """Runs any one statement."""
@@ -47,6 +59,10 @@ class Database(ABC):
 
     def lock(self, name: str, shared: bool = False) -> None:  # noqa: B027
         """Until the transaction ends. In SQLite, a transaction already locks everything."""
+
+    def serial(self) -> int:
+        """A new number, small enough for any JSON reader. In a team, where topics carry them, they rise."""
+        return secrets.randbits(52)
 
     def scrub(self) -> None:  # noqa: B027
         """Removes what deleted rows left in the files, where that is in turnlog's hands."""
@@ -75,6 +91,8 @@ class Database(ABC):
 
 
 class SQLite(Database):
+    JOIN_TEXTS = "group_concat"
+
     def __init__(self, path: Path) -> None:
         sqlite3.register_adapter(datetime, lambda at: at.astimezone(UTC).isoformat(timespec="microseconds"))
         sqlite3.register_adapter(Decimal, float)  # exact: a cost has at most 15 digits
@@ -83,6 +101,10 @@ class SQLite(Database):
         sqlite3.register_converter("BOOLEAN", lambda text: text != b"0")
         sqlite3.register_converter("JSONB", json.loads)
         self._db = sqlite.connect(path)
+        self._db.create_function("jsonb_extract_path_text", 2, _member, deterministic=True)
+
+    def seconds(self, time: str) -> str:
+        return f"CAST(strftime('%s', substr({time}, 1, 19)) AS INTEGER)"  # a fraction would be rounded
 
     def rows(self, sql: str, values: Values = ()) -> list[dict[str, Any]]:
         return list(self.stream(sql, values))
@@ -109,6 +131,12 @@ class SQLite(Database):
 
     def _has_table(self, name: str) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
+
+
+@lru_cache(4096)
+def _member(text: str | None, name: str) -> str | None:
+    """As in PostgreSQL. SQLite's own paths cannot hold every name."""
+    return json.loads(text or "{}").get(name)
 
 
 def new_generation_id() -> int:

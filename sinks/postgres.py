@@ -35,6 +35,8 @@ def _query(sql: str) -> bytes:
 
 
 class Postgres(Database):
+    JOIN_TEXTS = "string_agg"
+
     def __init__(self, url: str) -> None:
         try:
             parameters: dict[str, Any] = DEFAULTS | conninfo_to_dict(url)
@@ -45,6 +47,9 @@ class Postgres(Database):
                 autocommit=True, row_factory=dict_row, **parameters
             )
             self._db.execute("SET TIME ZONE 'UTC'")
+
+    def seconds(self, time: str) -> str:
+        return f"CAST(floor(date_part('epoch', {time})) AS BIGINT)"
 
     def rows(self, sql: str, values: Values = ()) -> list[dict[str, Any]]:
         with _translated():
@@ -74,6 +79,11 @@ class Postgres(Database):
 
     def lock(self, name: str, shared: bool = False) -> None:
         self.rows(f"SELECT pg_advisory_xact_lock{'_shared' * shared}({_LOCK_KEY})", [name])
+
+    def serial(self) -> int:
+        """From the one clock that all workers share, and above the random stamps of the first release."""
+        query = "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS BIGINT) AS now"
+        return 2**52 + self.rows(query)[0]["now"]
 
     def claim(self, name: str) -> bool:
         """Whether this connection got a lock that lasts until `release`."""

@@ -37,6 +37,10 @@ DEFAULTS: dict[str, Any] = {
     "spool_cap_mb": 1024,
     "exit_wait_s": 3,
     "prices": {},
+    "people": "",
+    "time_zone": "UTC",
+    "budgets": [],
+    "budget_webhook": "",
 }
 KINDS = {
     str: "a quoted string",
@@ -78,6 +82,10 @@ class Settings:
     spool_cap_mb: int
     exit_wait_s: int
     prices: dict[str, Any]
+    people: str
+    time_zone: str
+    budgets: list[Any]
+    budget_webhook: str
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
         self.home = self.home_of(environ)

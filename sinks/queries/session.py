@@ -1,14 +1,13 @@
-"""The questions that commands ask, on either database."""
+"""Sessions, and the rows that they hold."""
 
 from collections.abc import Iterator
-from datetime import datetime
-from decimal import Decimal
-from typing import Any, NamedTuple
+from datetime import UTC, datetime
 
-from ..topics.errors import UserError
-from .database import Database
-
-Row = dict[str, Any]
+from ...topics import liveness
+from ...topics.errors import UserError
+from ..database import Database
+from .amounts import SUMS_OF_CALLS, totals
+from .filters import Filter, Row, storable
 
 EXPORT_ORDER = {
     "sessions": "started_at",
@@ -21,60 +20,29 @@ EXPORT_ORDER = {
     "drift": "session_id, what",
     "dead_letters": "session_id",
 }
-GROUPS = {
-    "day": "substr(CAST(started_at AS TEXT), 1, 10)",
-    "user": "user_id",
-    "session": "session_id",
-    **{name: name for name in ("model", "repository", "branch", "client", "purpose")},
-}
-# Costs are added as whole numbers of their last decimal place, because SQLite has no decimals.
-_COST = "CAST(round(cost_usd * 10000000000) AS BIGINT)"
-_TOTALS = f"""count(*) AS calls,
-    sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens,
-    sum(cache_read_tokens) AS cache_read_tokens,
-    sum(cache_write_5m_tokens + cache_write_1h_tokens) AS cache_write_tokens,
-    sum({_COST}) AS cost_usd, sum(CASE WHEN subscription THEN {_COST} END) AS notional_usd,
-    count(*) - count(cost_usd) AS unpriced_calls"""
-
-
-class Filter(NamedTuple):
-    user: str | None = None
-    since: datetime | None = None
-    until: datetime | None = None
-
-    def sql(self, time: str = "started_at") -> tuple[str, list[Any]]:
-        given = {"user_id = ?": self.user, f"{time} >= ?": self.since, f"{time} < ?": self.until}
-        tests = {test: value for test, value in given.items() if value is not None}
-        return " AND ".join(tests) or "TRUE", list(tests.values())
 
 
 def export(db: Database, table: str, user: str | None) -> Iterator[Row]:
+    """A table's rows as they are stored."""
     where, values = Filter(user).sql()
     return db.stream(
         f"SELECT * FROM {table} WHERE {where} ORDER BY user_id, {EXPORT_ORDER[table]}, id", values
     )
 
 
-def usage(db: Database, group: str, only: Filter) -> list[Row]:
-    where, values = only.sql()
-    rows = db.rows(f"SELECT {GROUPS[group]} AS name, {_TOTALS} FROM calls WHERE {where} GROUP BY 1", values)
-    totals = [{group: row["name"]} | _totals(row) for row in rows]
-    return sorted(totals, key=lambda row: (0 if group == "day" else -row["cost_usd"], row[group] or ""))
+def sessions(db: Database, only: Filter, limit: int, offset: int = 0) -> list[Row]:
+    """The latest first. Each has its state as of now, its whole totals as in `usage`, `user` and `team`."""
+    where, values = only.of_sessions()
+    query = f"SELECT * FROM sessions WHERE {where} ORDER BY last_at DESC, id LIMIT ? OFFSET ?"
+    return [_described(db, row, only) for row in db.rows(query, [*values, limit, offset])]
 
 
-def sessions(db: Database, only: Filter, limit: int) -> list[Row]:
-    where, values = only.sql("last_at")
-    rows = db.rows(
-        f"SELECT * FROM sessions WHERE {where} ORDER BY last_at DESC, id LIMIT ?", [*values, limit]
-    )
-    return [_with_totals(db, row) for row in rows]
-
-
-def find_session(db: Database, name: str, user: str | None) -> Row:
-    """`name` is `latest`, an id, or the start of one."""
-    where, values = Filter(user).sql()
+def find_session(db: Database, name: str, user: str | Filter | None) -> Row:
+    """A row as in `sessions`. `name` is `latest`, an id, or the start of one. `user` is a user id."""
+    only = user if isinstance(user, Filter) else Filter(user)
+    where, values = only.of_sessions()
     if name != "latest":
-        where, values = f"{where} AND substr(id, 1, ?) = ?", [*values, len(name), name]
+        where, values = f"{where} AND substr(id, 1, ?) = ?", [*values, len(name), storable(name)]
     rows = db.rows(f"SELECT * FROM sessions WHERE {where} ORDER BY last_at DESC, id LIMIT 5", values)
     rows = rows[:1] if name == "latest" else [row for row in rows if row["id"] == name] or rows
     if not rows:
@@ -82,7 +50,7 @@ def find_session(db: Database, name: str, user: str | None) -> Row:
     if len(rows) > 1:
         choices = ", ".join(f"{row['id']!r} of {row['user_id']!r}" for row in rows)
         raise UserError(f"{name!r} fits several sessions; give more of the id, or --user: {choices}")
-    return _with_totals(db, rows[0])
+    return _described(db, rows[0], only)
 
 
 def session_rows(db: Database, table: str, session: Row) -> list[Row]:
@@ -127,11 +95,11 @@ def _session_ids(session: Row) -> list[str | None]:
     return [session["user_id"], session["id"], session["title_session_id"]]
 
 
-def _with_totals(db: Database, session: Row) -> Row:
-    query = f"SELECT {_TOTALS} FROM calls WHERE user_id = ? AND session_id IN (?, ?)"
-    return session | _totals(db.rows(query, _session_ids(session))[0])
-
-
-def _totals(row: Row) -> Row:
-    numbers = {name: int(value or 0) for name, value in row.items() if name != "name"}
-    return {name: Decimal(n).scaleb(-10) if name.endswith("_usd") else n for name, n in numbers.items()}
+def _described(db: Database, session: Row, only: Filter) -> Row:
+    query = f"SELECT {SUMS_OF_CALLS} FROM calls WHERE user_id = ? AND session_id IN (?, ?)"
+    person = only.people.person(session["user_id"])
+    return (
+        liveness.as_of(datetime.now(UTC), session)
+        | {"user": person.name, "team": person.team}
+        | totals(db.rows(query, _session_ids(session))[0])
+    )
