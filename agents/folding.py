@@ -106,7 +106,12 @@ class Folding:
         folds.drop(self._db, Key(self._generation, self._user, session))
         self._stamps.pop(session, None)
         return Changes(
-            generation=self._generation, user_id=self._user, session_id=session, reset=True, stored=True
+            generation=self._generation,
+            user_id=self._user,
+            session_id=session,
+            stamp=self._db.serial(),  # so that a reader can tell which rows it voids, in any order
+            reset=True,
+            stored=True,
         )
 
     def _changes(self, state: State, filed: Filed) -> Changes:

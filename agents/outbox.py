@@ -4,16 +4,19 @@ import asyncio
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 
+import xxhash
+
 from ..sinks import tables
 from ..sinks.database import Database
 from ..topics import codec
 from ..topics.kafka import Outgoing, Publisher, Topic
-from ..topics.rows import AnyRow, Changes, Fault, Item, Preamble, table_of
+from ..topics.rows import AnyRow, Changes, Fault, Item, Piece, Preamble, table_of
 from . import metrics
 from .cost import priced
 from .pricing import Prices
 
 CUT_TEXT = 100_000  # characters, each of which can take six bytes in JSON
+PIECE_TEXT = 200_000  # characters of JSON, each of which can take four bytes
 CUT_MARK = "\n[cut: the table has the whole text]"
 
 log = logging.getLogger("turnlog.worker")
@@ -56,10 +59,23 @@ class Outbox:
             yield from self._fitted(db, topic, changes, rows[half:])
         else:
             if not changes.stored:
-                tables.write(db, tables.still_current(db, [priced(self._prices, changes)]))
+                changes = priced(self._prices, changes).model_copy(update={"stored": True})
+                tables.write(db, tables.still_current(db, [changes]))
             if isinstance(row := rows[0], Item | Preamble) and len(row.text) > CUT_TEXT + len(CUT_MARK):
                 cut = row.model_copy(update={"text": row.text[:CUT_TEXT] + CUT_MARK})
-                yield from self._fitted(db, topic, changes.model_copy(update={"stored": True}), [cut])
+                value = changes.model_copy(update={"rows": [cut], "cut": True}).model_dump_json().encode()
+                if len(value) <= codec.PART_BYTES:
+                    yield Outgoing(topic, changes.user_id, value)
+            yield from _pieces("items" if topic == "items" else "calls", changes)
+
+
+def _pieces(topic: Topic, changes: Changes) -> Iterator[Outgoing]:
+    whole = changes.rows[0].model_dump_json()
+    starts, digest = range(0, len(whole), PIECE_TEXT), xxhash.xxh3_128_hexdigest(whole.encode())
+    for index, start in enumerate(starts):
+        piece = Piece(row=digest, index=index, count=len(starts), text=whole[start : start + PIECE_TEXT])
+        value = changes.model_copy(update={"rows": [], "piece": piece}).model_dump_json().encode()
+        yield Outgoing(topic, changes.user_id, value)
 
 
 def dead_letter(cause: str, message: bytes, user: str = "", record_id: str = "") -> Outgoing:

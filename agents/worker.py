@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from aiokafka.errors import KafkaError
 
@@ -22,6 +23,7 @@ from ..topics.kafka import Outgoing, Publisher, create_missing_topics
 from ..topics.rows import Changes
 from ..topics.settings import Settings
 from . import faust_loop, metrics
+from .announcer import announce
 from .connection import Connection
 from .cost import priced
 from .cxdb_agent import CxdbAgent
@@ -152,9 +154,10 @@ async def _connect(settings: Settings, prices: Prices) -> Plan:
     outbox = Outbox(publisher, prices)
     agents, upkeep = Agents(settings, prices, publisher, outbox), Upkeep(settings, prices, outbox, health)
     cxdb = [CxdbAgent(settings, publisher).run] if settings.cxdb_url else []
+    announcer = partial(announce, settings.database_url, publisher)
     return Plan(
         agents={("raw",): agents.conversation, ("usage",): agents.cost, ("items", "calls"): agents.sink},
-        tasks=[upkeep.maintain, upkeep.watch_database, upkeep.watch_broker, *cxdb],
+        tasks=[upkeep.maintain, upkeep.watch_database, upkeep.watch_broker, announcer, *cxdb],
         stored_offsets=agents.stored_offsets,
         closers=[stop_serving, publisher.stop],
     )

@@ -1,10 +1,9 @@
 """Which fold made each session's rows.
 
-A session's rows in a generation all come from one fold, named by a random stamp. Folding it anew
+A session's rows in a generation all come from one fold, named by a stamp. Folding it anew
 changes the stamp, which voids cached state in every worker, and rows that are still on a topic.
 """
 
-import secrets
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -34,7 +33,7 @@ def current(db: Database, key: Key) -> Fold | None:
 
 
 def begin(db: Database, key: Key, parser_version: int) -> Fold:
-    fold = Fold(secrets.randbits(52), parser_version)  # few enough bits for any JSON reader
+    fold = Fold(db.serial(), parser_version)
     db.rows("INSERT INTO folds VALUES (?, ?, ?, ?, ?)", (*key, *fold))
     return fold
 

@@ -8,6 +8,7 @@ from the archive. So a replay is only a new generation, and one that has caught 
 from typing import NamedTuple
 
 from ..topics.errors import UserError
+from ..topics.rows import Generations
 from .cxdb import pending
 from .database import Database, new_generation_id
 
@@ -37,6 +38,17 @@ def hold(db: Database) -> list[Generation]:
     """Like `listed`, and they stay as they are until the transaction ends."""
     db.lock(LOCK, shared=True)
     return listed(db)
+
+
+def standing(db: Database) -> Generations:
+    """Inside a transaction. No switch comes between the reading and its serial."""
+    kept = [generation.id for generation in hold(db)]
+    return Generations(serial=db.serial(), live=kept[0], kept=sorted(kept), newest=_newest(db))
+
+
+def _newest(db: Database) -> int:
+    query = "SELECT max(id) AS id FROM generations UNION SELECT last_discarded FROM identity"
+    return max(row["id"] for row in db.rows(query))
 
 
 def holding(db: Database, user: str) -> list[int]:
@@ -79,7 +91,7 @@ def start_replay(db: Database, parser_version: int) -> Generation:
         db.lock(LOCK)
         live, *others = listed(db)
         if not others:
-            number = max(new_generation_id(), live.id + 1)
+            number = max(new_generation_id(), _newest(db) + 1)
             db.rows("INSERT INTO generations VALUES (?, FALSE, FALSE, ?)", [number, parser_version])
         elif others[0].id < live.id:
             raise UserError(
@@ -126,6 +138,7 @@ def discard(db: Database) -> None:
     """Drops the generation that is not live."""
     with db.transaction():
         db.lock(LOCK)
+        db.rows("UPDATE identity SET last_discarded = ?", [_newest(db)])
         dropped = db.rows("DELETE FROM generations WHERE NOT live RETURNING id")
     # Apart from that, so that capture does not wait for it. It also ends a discard that was interrupted.
     with db.transaction():

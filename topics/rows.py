@@ -235,6 +235,24 @@ class Anchor(NamedTuple):
     position: int = 0  # of the record, once the anchor is stored
 
 
+class Generations(BaseModel):
+    """Which generations the database holds. Of several such notices, the highest serial counts."""
+
+    serial: int
+    live: int
+    kept: list[int]
+    newest: int  # one up to this that is not kept is gone for good. A later one is yet to be announced
+
+
+class Piece(BaseModel):
+    """A slice of the JSON of a row that is too large for one message."""
+
+    row: str  # a digest that the slices of one row share
+    index: int
+    count: int
+    text: str
+
+
 class Changes(BaseModel):
     """Rows that one raw record caused. A sink keeps, for each row, the highest revision."""
 
@@ -242,8 +260,11 @@ class Changes(BaseModel):
     generation: int
     user_id: str
     session_id: str
-    stamp: int = 0  # names the fold of the session that made the rows; a reset ends it
+    stamp: int = 0  # names the fold of the session that made the rows. It voids those of a lower stamp
     revision: int = 0  # the record's position among its user's
     rows: list[Annotated[AnyRow, Field(discriminator="table")]] = []
     reset: bool = False  # all earlier rows of the session in this generation are void
     stored: bool = False  # turnlog's own tables have it already
+    cut: bool = False  # the row's text is shortened, and its pieces follow
+    piece: Piece | None = None
+    generations: Generations | None = None  # in a message of no user and no session
