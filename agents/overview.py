@@ -82,7 +82,8 @@ class Overview:
 
     def works_at(self, witness: Witness, place: Workplace) -> None:
         for name in WORKPLACE:
-            self.facets.observe(witness, name, getattr(place, name))
+            if name != "client_version" or place.client_version:  # an app-server names it only once
+                self.facets.observe(witness, name, getattr(place, name))
 
     def heard(self, source: Source, launch_id: str, start: datetime, end: datetime) -> None:
         """A sign of life. The session has no row before the first."""
