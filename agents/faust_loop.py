@@ -23,9 +23,11 @@ from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 
 from ..sinks.offsets import Offsets
+from ..topics import security
 from ..topics.errors import UserError
-from ..topics.kafka import Topic, consumer_group, servers, topic_name
+from ..topics.kafka import Topic, consumer_group, topic_name
 from ..topics.settings import Settings
+from ..topics.signing import Incoming
 from . import metrics
 
 BATCH = 100  # buffers count messages, and a message can have 1 MB
@@ -33,13 +35,6 @@ BATCH_WAIT_S = 0.05
 CLOSE_WAIT_S = 2
 
 log = logging.getLogger("turnlog.worker")
-
-
-class Incoming(NamedTuple):
-    topic: str
-    partition: int
-    offset: int
-    value: bytes
 
 
 Handler = Callable[[list[Incoming]], Awaitable[None]]
@@ -94,6 +89,18 @@ def _transport(settings: Settings, plan: Plan) -> type[driver.Transport]:
     return Transport
 
 
+def _credentials(settings: Settings) -> Any:
+    context = security.options(settings).get("ssl_context")
+    if not settings.kafka_username:
+        return context
+    return faust.SASLCredentials(
+        username=settings.kafka_username,
+        password=settings.kafka_password,
+        mechanism=settings.kafka_mechanism,
+        ssl_context=context,
+    )
+
+
 class App(faust.App):
     def _create_directories(self) -> None:
         """They would hold only tables."""
@@ -103,7 +110,8 @@ def run(settings: Settings, loop: asyncio.AbstractEventLoop, plan: Plan) -> None
     """Runs until a signal ends the process."""
     app = App(
         consumer_group(settings),
-        broker=[f"kafka://{server}" for server in servers(settings)],
+        broker=[f"kafka://{server}" for server in security.servers(settings)],
+        broker_credentials=_credentials(settings),
         loop=loop,
         key_serializer="raw",
         value_serializer="raw",
@@ -113,6 +121,7 @@ def run(settings: Settings, loop: asyncio.AbstractEventLoop, plan: Plan) -> None
         topic_disable_leader=True,
         table_standby_replicas=0,
         consumer_auto_offset_reset="earliest",
+        consumer_metadata_max_age_ms=5000,  # how soon a new partition is read
         broker_commit_interval=1.0,
         broker_heartbeat_interval=1.0,
         broker_session_timeout=10.0,  # how long the partitions of a killed worker stand still
@@ -157,12 +166,7 @@ def _agent(name: str, handler: Handler) -> Callable[[Any], Awaitable[None]]:
             async for events in batches:
                 messages = [event.message for event in events]
                 with metrics.BATCH_SECONDS.labels(name).time():
-                    await handler(
-                        [
-                            Incoming(each.topic, each.partition, each.offset, each.value or b"")
-                            for each in messages
-                        ]
-                    )
+                    await handler(list(map(_incoming, messages)))
                 for event in events:
                     await stream.ack(event)
                 metrics.MESSAGES.labels(name).inc(len(events))
@@ -170,6 +174,11 @@ def _agent(name: str, handler: Handler) -> Callable[[Any], Awaitable[None]]:
             _stop(error)
 
     return agent
+
+
+def _incoming(message: Any) -> Incoming:
+    place = message.topic, message.partition, message.offset
+    return Incoming(*place, message.value or b"", message.key or b"", message.headers or ())
 
 
 def _stop(error: Exception) -> NoReturn:

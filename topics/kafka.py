@@ -15,21 +15,25 @@ from aiokafka.errors import (
     UnknownTopicOrPartitionError,
     for_code,
 )
+from aiokafka.partitioner import murmur2
 
+from . import security
 from .errors import UserError
 from .settings import Settings
 
 Topic = Literal["raw", "items", "usage", "calls", "dead"]
+AnyTopic = Topic | Literal["keys"]  # that one exists only where records are signed
 
 
 class Outgoing(NamedTuple):
-    topic: Topic
+    topic: AnyTopic
     user: str
     value: bytes
     headers: tuple[tuple[str, bytes], ...] = ()
+    partition: int | None = None  # by default, `partition_of` its user
 
 
-def topic_name(settings: Settings, topic: Topic) -> str:
+def topic_name(settings: Settings, topic: AnyTopic) -> str:
     return f"{settings.topic_prefix}.{topic}"
 
 
@@ -37,8 +41,15 @@ def consumer_group(settings: Settings) -> str:
     return f"{settings.topic_prefix}-worker"
 
 
-def servers(settings: Settings) -> list[str]:
-    return [server.removeprefix("kafka://") for server in settings.kafka.replace(",", " ").split()]
+def partition_of(user: str, partitions: int) -> int:
+    """As Kafka's own producers choose it."""
+    return (murmur2(user.encode()) & 0x7FFFFFFF) % partitions
+
+
+def connection(settings: Settings) -> dict[str, Any]:
+    """What each of aiokafka's clients needs to reach the broker."""
+    place = {"bootstrap_servers": security.servers(settings), "client_id": "turnlog"}
+    return place | security.options(settings)
 
 
 class Publisher:
@@ -47,8 +58,7 @@ class Publisher:
     def __init__(self, settings: Settings, compress: bool = False) -> None:
         self._settings = settings
         self._producer = AIOKafkaProducer(
-            bootstrap_servers=servers(settings),  # pyright: ignore[reportArgumentType]
-            client_id="turnlog",
+            **connection(settings),
             enable_idempotence=True,
             compression_type="zstd" if compress else None,
             max_batch_size=256 * 1024,
@@ -64,22 +74,23 @@ class Publisher:
         """Hangs up. `stop` would wait for a lost broker to take what was sent."""
         await asyncio.wait_for(self._producer.client.close(), 1)
 
-    async def require(self, topic: Topic) -> None:
-        """Fails at once if the topic is missing. `publish` would wait 40 s for it."""
+    async def require(self, topic: AnyTopic) -> int:
+        """How many partitions it has. Fails at once if it is missing, where `publish` would wait 40 s."""
         name, client = topic_name(self._settings, topic), self._producer.client
         if not await client.add_topic(name):
             raise KafkaConnectionError("no metadata")
-        if not client.cluster.partitions_for_topic(name):
+        if not (partitions := client.cluster.partitions_for_topic(name)):
             refused = name in client.cluster.unauthorized_topics
             raise TopicAuthorizationFailedError(name) if refused else UnknownTopicOrPartitionError(name)
+        return len(partitions)
 
     async def publish(self, messages: Iterable[Outgoing]) -> None:
         """Returns once the broker holds every message."""
         deliveries = [
             await self._producer.send(
-                topic_name(self._settings, topic), value, user.encode(), headers=list(headers)
+                topic_name(self._settings, topic), value, user.encode(), partition, headers=list(headers)
             )
-            for topic, user, value, headers in messages
+            for topic, user, value, headers, partition in messages
         ]
         await asyncio.gather(*deliveries)
 
@@ -89,13 +100,17 @@ class Inspector:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.admin = AIOKafkaAdminClient(bootstrap_servers=servers(settings), client_id="turnlog")
-        self.reader = AIOKafkaConsumer(bootstrap_servers=servers(settings), client_id="turnlog")  # pyright: ignore[reportArgumentType]
+        self.admin = AIOKafkaAdminClient(**connection(settings))
+        self.reader = AIOKafkaConsumer(
+            **connection(settings), auto_offset_reset="earliest", fetch_max_wait_ms=50
+        )
 
-    async def spans(self, topic: Topic) -> dict[TopicPartition, range]:
+    async def spans(self, topic: AnyTopic) -> dict[TopicPartition, range]:
         """The offsets that each partition holds."""
         name = topic_name(self._settings, topic)
         [described] = await self.admin.describe_topics([name])
+        if described["error_code"] == TopicAuthorizationFailedError.errno:
+            raise TopicAuthorizationFailedError(name)
         if not (partitions := [TopicPartition(name, each["partition"]) for each in described["partitions"]]):
             return {}
         starts, ends = (
@@ -127,7 +142,7 @@ async def inspecting(settings: Settings) -> AsyncIterator[Inspector]:
         await inspector.reader.start()
         yield inspector
     except KafkaError as error:
-        raise UserError(f"cannot use Kafka at {settings.kafka}: {error}") from error
+        raise await security.explained(settings, error) from error
     finally:
         await inspector.admin.close()
         await inspector.reader.stop()
@@ -137,20 +152,25 @@ def listening(settings: Settings, group: str, *topics: Topic) -> AIOKafkaConsume
     """New messages, for a reader that can afford to miss some. It has a consumer group of its own."""
     return AIOKafkaConsumer(
         *(topic_name(settings, topic) for topic in topics),
-        bootstrap_servers=servers(settings),  # pyright: ignore[reportArgumentType]
-        client_id="turnlog",
+        **connection(settings),
         group_id=f"{settings.topic_prefix}-{group}",
     )
 
 
-async def create_missing_topics(settings: Settings) -> None:
-    admin = AIOKafkaAdminClient(bootstrap_servers=servers(settings), client_id="turnlog")
+async def create_missing_topics(settings: Settings, *topics: AnyTopic) -> None:
+    """By default, all that a worker uses. Those that exist need no right but to see them."""
+    topics = topics or get_args(Topic) + ("keys",) * settings.require_signatures
+    admin = AIOKafkaAdminClient(**connection(settings))
     try:
         await admin.start()
-        wanted = {topic_name(settings, topic) for topic in get_args(Topic)}
+        wanted = {topic_name(settings, topic) for topic in topics}
         if missing := wanted - set(await admin.list_topics()):
             reply = await admin.create_topics([_declare(settings, name) for name in sorted(missing)])
             for name, code, *detail in reply.topic_errors:  # pyright: ignore[reportAttributeAccessIssue]
+                if code == TopicAuthorizationFailedError.errno:
+                    raise security.Refused(
+                        f"the topic {name} is missing or hidden, and this login lacks the right to create it"
+                    )
                 if code not in (0, TopicAlreadyExistsError.errno):
                     raise UserError(f"cannot create the topic {name}: {for_code(code).__name__} {detail}")
     finally:
@@ -161,5 +181,7 @@ def _declare(settings: Settings, name: str) -> NewTopic:
     days = settings.topic_retention_days
     retention = {"retention.ms": str(days * 86_400_000 if days > 0 else -1)}
     topic = NewTopic(name, settings.partitions, 1, topic_configs=retention)
+    if name == topic_name(settings, "keys"):
+        topic = NewTopic(name, 1, 1, topic_configs={"cleanup.policy": "compact"})
     topic.replication_factor = settings.replication  # the constructor refuses -1, the broker's default
     return topic

@@ -1,4 +1,4 @@
-"""Settings: TURNLOG_* variables, then config.toml in the home folder, then defaults.
+"""Settings: TURNLOG_* variables, then the invitation, then config.toml in the home folder, then defaults.
 
 Every launch reads them before its child starts, so this module imports nothing slow.
 """
@@ -15,11 +15,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from . import invitation
 from .errors import UserError
 
 DEFAULTS: dict[str, Any] = {
     "user": "",
     "kafka": "",
+    "kafka_tls": False,  # an authority or a login turns it on too
+    "kafka_ca": "",
+    "kafka_mechanism": "SCRAM-SHA-512",
+    "kafka_username": "",
+    "kafka_password": "",
+    "public_kafka": "",  # what invitations name, if laptops reach the broker at another address
+    "require_signatures": False,
     "database_url": "",
     "cxdb_url": "",
     "cxdb_token": "",
@@ -42,6 +50,8 @@ DEFAULTS: dict[str, Any] = {
     "budgets": [],
     "budget_webhook": "",
 }
+# The variables that no agent is given.
+SECRET_VARIABLES = (invitation.VARIABLE, "TURNLOG_KAFKA_PASSWORD")
 KINDS = {
     str: "a quoted string",
     int: "a whole number",
@@ -54,6 +64,7 @@ SWITCHES = {"1": True, "true": True, "0": False, "false": False}
 SEPARATORS = {"redact": r"\r?\n", "exclude": rf"\r?\n|{os.pathsep}"}
 SHAPES = {
     "user": (r"[^\x00-\x1f]{0,256}", "one line of at most 256 characters"),
+    "kafka_mechanism": (r"SCRAM-SHA-(256|512)|PLAIN", "SCRAM-SHA-512, SCRAM-SHA-256 or PLAIN"),
     "topic_prefix": (r"[A-Za-z0-9._-]{1,200}", "letters, digits, dots, hyphens and underscores"),
     "partitions": (r"[1-9][0-9]{0,4}", "from 1 to 99999"),
     "replication": (r"-1|[1-9][0-9]?", "from 1 to 99, or -1 for the broker's default"),
@@ -65,6 +76,13 @@ SHAPES = {
 
 class Settings:
     kafka: str
+    kafka_tls: bool
+    kafka_ca: str
+    kafka_mechanism: str
+    kafka_username: str
+    kafka_password: str
+    public_kafka: str
+    require_signatures: bool
     database_url: str
     cxdb_url: str
     cxdb_token: str
@@ -90,7 +108,11 @@ class Settings:
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
         self.home = self.home_of(environ)
         self.config_file = self.home / "config.toml"
-        values = DEFAULTS | _from_file(self.config_file) | _from_environment(environ)
+        self.invitation = _invitation(self.home, environ)
+        invited = self.invitation.settings() if self.invitation else {}
+        values = DEFAULTS | _from_file(self.config_file) | invited | _from_environment(environ)
+        if self.invitation:  # workers would reject its records under any other name
+            values["user"] = self.invitation.user
         for name, separator in SEPARATORS.items():
             entries = re.split(separator, environ.get(f"TURNLOG_{name.upper()}", ""))
             values[name] = [*values[name], *filter(str.strip, entries)]
@@ -136,6 +158,12 @@ def git(*words: str) -> str:
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return "" if done.returncode else done.stdout.decode(errors="replace").strip()
+
+
+def _invitation(home: Path, environ: Mapping[str, str]) -> invitation.Invitation | None:
+    if text := environ.get(invitation.VARIABLE, "").strip():
+        return invitation.parse(text, invitation.VARIABLE)
+    return invitation.read(home / invitation.FILE)
 
 
 def _from_file(path: Path) -> dict[str, Any]:
