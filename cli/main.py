@@ -29,6 +29,8 @@ APART = {
     "task": ("task", "run, steer or interrupt a recorded Codex turn"),
     "events": ("events", "print or follow what happens in sessions"),
     "doctor": ("doctor", "check the clients and every part of turnlog, and say what to fix"),
+    "export parquet": ("parquet", "keep a folder of Parquet files equal to the tables"),
+    "analyst": ("analyst", "let a PostgreSQL role read everything but conversation text"),
     "fixture": ("fixture", "write a session's structure, without its content, for a bug report"),
 }
 
@@ -55,6 +57,8 @@ def _run(words: list[str]) -> int:
         case ["run" as client, *child] if child[:1] not in (["-h"], ["--help"]):
             pass
         case _:
+            if (pair := " ".join(words[:2])) in APART:
+                words = [pair, *words[2:]]
             args = _parser(words[:1]).parse_args(words)
             if args.command in APART:
                 module = _module_of(args.command)  # `doctor` must run on broken settings too
