@@ -57,9 +57,9 @@ def run(settings: Settings, args: Namespace) -> None:
     return output.lines(said)
 
 
-def write(settings: Settings, db: Database, name: str, user: str | None, path: Path) -> list[str]:
+def write(settings: Settings, db: Database, name: str, whose: str | None, path: Path) -> list[str]:
     """Returns what to tell the user. The file gets its name only once it has passed the check."""
-    user, session, *titling = _find(db, name, user)
+    user, session, *titling = _find(db, name, whose)
     others = sorted({*filter(None, titling), *_origins(db, user, session)} - {session})
     writer, count = fixture_file.Writer(), -1
     if not path.parent.is_dir():

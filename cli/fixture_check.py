@@ -8,7 +8,7 @@ from typing import Any
 LONGEST = 160  # characters with no stand-in among them
 LARGEST = 10**14  # above any time in milliseconds, and below a card's number
 
-STAND_IN = re.compile(r"(?<![A-Za-z0-9])x\d{1,11}(?![A-Za-z0-9])")
+STAND_IN = re.compile(r"(?<![A-Za-z0-9])(x\d{1,11}|\w{8}-\w{4}-7000-0000-\d{12})(?![A-Za-z0-9])")
 # All that may hold a slash.
 HARMLESS = re.compile(
     r"""</[a-z_-]*[>\ ] | (?<![\w/])/\0
@@ -18,7 +18,7 @@ HARMLESS = re.compile(
     | \A(application/json|text/event-stream)\Z""",
     re.VERBOSE,
 )
-METHOD = re.compile(r"(thread|turn|item|serverRequest)(/[a-zA-Z]{4,16}){1,2}")
+METHOD = re.compile(r"(thread|turn|turnlog|item|model|mcpServer)(/[a-zA-Z]{4,20}){1,2}")
 SIGNS = {
     "long": re.compile(rf"(?<![^\0])[^\0]{{{LONGEST + 1}}}|(?<![^\s\0])[^\s\0]{{65}}"),
     "path-like": re.compile(r"[/\\~@]|\b\d{1,3}(\.\d{1,3}){3}\b"),

@@ -80,10 +80,10 @@ class Writer:
     def _request(self, body: bytes, url: str) -> Json:
         family, kept = family_of(url), defaultdict(dict)
         try:
-            for name, raw in _FIELDS.decode(mend(body).decode(errors="replace")).items():
-                if family and name == family.HISTORY and bytes(raw)[:1] == b"[":
-                    kept["history"] = {name: self._history(_ELEMENTS.decode(raw))}
-                    continue
+            fields = _FIELDS.decode(mend(body).decode(errors="replace"))
+            listed = family and bytes(fields.get(family.HISTORY, b""))[:1] == b"["
+            history = {family.HISTORY: fields.pop(family.HISTORY)} if family and listed else {}
+            for name, raw in fields.items():
                 field = name, digest(bytes(raw).decode())
                 if field in self._fields:
                     kept["same"][next(iter(self.scrub.value({name: None})))] = self._fields[field]
@@ -91,6 +91,8 @@ class Writer:
                 kept["fields"] |= (scrubbed := self.scrub.value({name: loads(raw)}))
                 if len(dumps(scrubbed)) > REPEATED_BYTES:
                     self._fields[field] = self._line
+            for name, raw in history.items():  # last, since later lines refer to it once it is done
+                kept["history"][name] = self._history(_ELEMENTS.decode(raw))
         except NOT_JSON:
             self._fields = {field: line for field, line in self._fields.items() if line != self._line}
             return {"unreadable": True}

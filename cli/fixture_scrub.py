@@ -22,12 +22,14 @@ BARE_LENGTH = 100  # of markers in a row, before a stand-in must part them
 MARKER = re.compile("|".join(words.MARKERS), re.MULTILINE)
 # A tag that no parser knows yet is a likely cause of a bug report.
 TAGGED = re.compile(r"<([A-Za-z][\w:-]*)(?: [^<>\n]*)?>\n")
+TIMED = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-7[0-9a-f]{3}-[0-9a-f]{4}-[0-9a-f]{12}")
 ROOTED = re.compile(r"/|[A-Za-z]:\\")
 
 
 class Scrubber:
     def __init__(self) -> None:
         self._numbers: dict[bytes, int] = {}
+        self._epoch = 0
         self._done: dict[bytes, str] = {}
         self.cut_off: list[str] = []  # the answers that broke off
 
@@ -36,6 +38,11 @@ class Scrubber:
 
     def name(self, text: str) -> str:
         """An id counts as unique if the original did, and a path still starts at a root."""
+        if TIMED.fullmatch(text):  # a fork's own turns are told by the order of such ids
+            made = int(text[:13].replace("-", ""), 16)
+            self._epoch = self._epoch or made - 2**40
+            since = f"{(made - self._epoch) % 2**48:012x}"
+            return f"{since[:8]}-{since[8:]}-7000-0000-{self._number(text):012}"
         width = 11 if len(text) <= 256 and " " not in text and unique(text) else 1
         return text and f"{'/' * bool(ROOTED.match(text))}x{self._number(text):0{width}}"
 
@@ -44,7 +51,7 @@ class Scrubber:
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int | float):
-            return value if key in words.COUNTS else self._number(repr(value))
+            return value if key in words.COUNTS and abs(value) < 10**13 else self._number(repr(value))
         if isinstance(value, str):
             return self._string(value, key, depth)
         if depth > DEEPEST:
@@ -70,6 +77,8 @@ class Scrubber:
             return text
         if key in words.WRAPPED and (wrapped := as_object(text)):
             return dumps(self.value(wrapped, depth=depth + 1))
+        if key == "file" and TIMED.fullmatch(last := text.removesuffix(".jsonl")[-36:]):
+            return f"{self._opaque(text)}-{self.name(last)}"  # a fork names a rollout by its end
         if key == "url":
             return self._url(text)
         if key in ("user-agent", "user_agent"):

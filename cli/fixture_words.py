@@ -6,8 +6,9 @@ A parser that learns a key, a value or a marker needs it here too, or its fixtur
 import re
 from typing import get_args
 
-from ..agents import identity, surfaces, tools
+from ..agents import app_server, hooks, identity, surfaces, tools
 from ..agents.signals import FILE_NEWS
+from ..agents.transcripts import claude, codex
 from ..agents.wire import PATH_ENDINGS, anthropic, injected, responses
 from ..topics.records import KINDS, LOGIN_HEADER, Client, Provenance
 
@@ -26,10 +27,11 @@ COUNTS = frozenset(
 LABELS = frozenset(
     """type subtype object role status stop_reason finish_reason reason code name tool_name execution phase
     service_tier speed inference_geo method ending omitted client source program originator entrypoint
-    content_item_kinds request_kind thread_source subagent_kind subagent other agent_type agentType
-    agent_role subagent_type is_subagent isSubagent kind operation commandMode promptSource trigger
-    hook_event_name permission_mode activeFlags threadSource agentRole content-type x-openai-subagent
-    x-claude-code-request-class x-claude-code-agent-type x-stainless-retry-count""".split()
+    content_item_kinds request_kind thread_source subagent_kind subagent other agent_type agentType agent_role
+    subagent_type is_subagent isSubagent kind operation commandMode promptSource trigger hook_event_name
+    notification_type credential purpose gitBranch permission_mode activeFlags threadSource agentRole
+    content-type x-openai-subagent x-claude-code-request-class x-claude-code-agent-type
+    x-stainless-retry-count""".split()
 ) | {LOGIN_HEADER}
 TOOLS = {
     *tools.COMMON_NAMES,
@@ -76,26 +78,22 @@ WORDS = frozenset(
         auxiliary guardian review thread_spawn collab_spawn general-purpose Explore Plan fork
         vscode""".split(),
         # Of transcripts
-        *"""attachment summary ai-title custom-title queue-operation queued_command enqueue dequeue remove
-        popAll prompt human typed coordinator task-notification compact_boundary local_command api-request
-        api-request-blob api-request-route api-request-shape atis-latch call-started cost-state last-prompt
-        file-history-snapshot fork-context-ref mode permission-mode tools-used informational turn_duration
-        stop_hook_summary session_meta turn_context world_state response_item token_usage_record compacted
-        inter_agent_communication_metadata event_msg task_started task_complete turn_aborted token_count
-        thread_settings_applied raw_response_completed item_completed user_message agent_reasoning
-        patch_apply_end context_compacted thread_rolled_back thread_goal_updated entered_review_mode
-        exited_review_mode UserMessage AgentMessage Reasoning CommandExecution FileChange WebSearch Text
-        ContextCompaction SubAgentActivity CollabAgentToolCall EnteredReviewMode ExitedReviewMode
-        guardian_review tui_side_chat compaction.summary""".split(),
+        *claude.HANDLERS,
+        *claude.SIDE_PURPOSES.values(),
+        *codex.HANDLERS,
+        *codex.ANNOUNCED,
+        *"""event_msg queued_command enqueue dequeue remove popAll prompt human coordinator task-notification
+        compact_boundary turn_duration oauth HEAD title guardian_review tui_side_chat""".split(),
         # Of hooks and the app-server
-        *"""SessionStart SessionEnd UserPromptSubmit Stop StopFailure Interrupt PermissionRequest PreToolUse
-        PostToolUse SubagentStart SubagentStop PreCompact PostCompact startup resume clear other
-        thread/started
-        thread/closed thread/archived thread/unarchived thread/status/changed thread/tokenUsage/updated
-        turn/started turn/completed item/started item/completed serverRequest/resolved active idle notLoaded
-        item/commandExecution/requestApproval item/fileChange/requestApproval systemError waitingOnApproval
-        waitingOnUserInput inProgress userMessage agentMessage commandExecution fileChange contextCompaction
-        collabAgentToolCall subAgentActivity webSearch""".split(),
+        *hooks.MEANINGS,
+        *app_server.READERS,
+        *app_server.REQUESTS,
+        *app_server.PLAIN,
+        *app_server.OF_ROOT,
+        *app_server.AT_WORK,
+        *app_server.PLACEHOLDERS,
+        *"""startup resume clear idle_prompt inProgress commandExecution fileChange contextCompaction
+        collabAgentToolCall webSearch""".split(),
     }
 )
 _MODEL_WORDS = """opus sonnet haiku fable mythos astra codex mini nano pro max turbo chat latest preview
@@ -107,7 +105,7 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)
 # Keys whose value stays if it has this form.
 FORMS = {
     "model": _MODEL,
-    **dict.fromkeys(("version", "cli_version", "turnlog_version"), _VERSION),
+    **dict.fromkeys(("version", "cli_version", "cliVersion", "turnlog_version"), _VERSION),
     **dict.fromkeys(("at", "timestamp", "started_at", "first_token_at", "ended_at"), _TIME),
 }
 HOSTS = {"api.anthropic.com", "api.openai.com", "chatgpt.com"}
@@ -132,17 +130,20 @@ KEYS = frozenset(
         toolUseId toolUseID sourceToolUseID requestId promptId gitBranch isSidechain isMeta isCompactSummary
         isApiErrorMessage isAbortedMidStream attachment rendered origin aiTitle customTitle compactMetadata
         payload info last_token_usage total_token_usage replacement_history forked_from_id history_base
-        thread_spawn agent_path git branch repository_url base_instructions goal objective""".split(),
+        thread_spawn agent_path git branch repository_url base_instructions goal objective target
+        review_output thread_settings thread_name rate_limits plan_type requestRef shape shapeHash parent
+        call""".split(),
         # Of hooks and the app-server
         *"""agent_id tool_input tool_response params threadId parentThreadId turn turnId itemId tokenUsage
-        last total willRetry""".split(),
+        last total willRetry in_turn in_approval steers is_interrupt was resumed forkedFromId threadName
+        unknown""".split(),
     }
 )
 # Below these keys, and in JSON that a text holds, anything may be a user's data.
 FREE = frozenset("input arguments tool_input tool_response".split())
 FREE_KEYS = frozenset(
     """prompt message subagent_type agent_type skill command title agent_id task_name metadata exit_code
-    duration_seconds output""".split()
+    duration_seconds output file_path notebook_path path""".split()
 )
 WRAPPED = {"x-codex-turn-metadata"}  # JSON in a string, and the client's own
 
@@ -175,6 +176,7 @@ MARKERS = (
     r"^Wall time:? \d{1,6}(?:\.\d{1,4})? seconds",
     r"^(?:Script (?:failed|terminated)|aborted|Output:|Payload:|Message Type: NEW_TASK|User prompt:)",
     r"\AWarmup\Z",
+    rf"\Aa(?:{'|'.join(claude.SIDE_PURPOSES)})-",
     *map(re.escape, sorted(injected.INVENTED)),
     *map(
         re.escape,
