@@ -16,10 +16,12 @@ from typing import Any
 from ..topics import sqlite
 from ..topics.errors import TooNew, UserError
 from ..topics.settings import Settings
+from . import word_index
 
 Values = Sequence[Any]
 EMBEDDED_FILE = "turnlog.db"
-MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
+# Each may have a sequel for one database only, such as 004.sqlite.sql.
+MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("???.sql"))
 
 
 class Unavailable(UserError):
@@ -27,11 +29,16 @@ class Unavailable(UserError):
 
 
 class Database(ABC):
+    DIALECT: str
     JOIN_TEXTS: str  # the aggregate's name
 
     @abstractmethod
     def seconds(self, time: str) -> str:
         """SQL for the whole seconds from 1970 to a time."""
+
+    @abstractmethod
+    def folded(self, text: str) -> str:
+        """SQL for a text that LIKE compares with a pattern in lower case."""
 
     def moment(self, value: datetime | str) -> datetime:
         """A time that a query computed. SQLite knows the types of plain columns only."""
@@ -55,7 +62,7 @@ class Database(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _has_table(self, name: str) -> bool: ...
+    def has_table(self, name: str) -> bool: ...
 
     def lock(self, name: str, shared: bool = False) -> None:  # noqa: B027
         """Until the transaction ends. In SQLite, a transaction already locks everything."""
@@ -64,11 +71,15 @@ class Database(ABC):
         """A new number, small enough for any JSON reader. In a team, where topics carry them, they rise."""
         return secrets.randbits(52)
 
+    def try_lock(self, name: str) -> bool:
+        """Like `lock`, but it gives up instead of waiting."""
+        return True
+
     def scrub(self) -> None:  # noqa: B027
         """Removes what deleted rows left in the files, where that is in turnlog's hands."""
 
     def schema_version(self) -> int:
-        if not self._has_table("migrations"):
+        if not self.has_table("migrations"):
             return 0
         version = self.rows("SELECT max(version) AS version FROM migrations")[0]["version"]
         if version > len(MIGRATIONS):
@@ -83,15 +94,16 @@ class Database(ABC):
             done = self.schema_version()
             self.rows("CREATE TABLE IF NOT EXISTS migrations (version INTEGER PRIMARY KEY)")
             for version, script in enumerate(MIGRATIONS[done:], done + 1):
-                for statement in filter(str.strip, script.read_text("utf-8").split(";\n")):
-                    self.rows(statement)
+                for file in filter(Path.exists, (script, script.with_suffix(f".{self.DIALECT}.sql"))):
+                    for statement in filter(str.strip, file.read_text("utf-8").split(";\n")):
+                        self.rows(statement)
                 self.rows("INSERT INTO migrations VALUES (?)", [version])
             if not done:
                 self.rows("INSERT INTO generations VALUES (?, TRUE, FALSE, 0)", [new_generation_id()])
 
 
 class SQLite(Database):
-    JOIN_TEXTS = "group_concat"
+    DIALECT, JOIN_TEXTS = "sqlite", "group_concat"
 
     def __init__(self, path: Path) -> None:
         sqlite3.register_adapter(datetime, lambda at: at.astimezone(UTC).isoformat(timespec="microseconds"))
@@ -105,6 +117,9 @@ class SQLite(Database):
 
     def seconds(self, time: str) -> str:
         return f"CAST(strftime('%s', substr({time}, 1, 19)) AS INTEGER)"  # a fraction would be rounded
+
+    def folded(self, text: str) -> str:
+        return text
 
     def rows(self, sql: str, values: Values = ()) -> list[dict[str, Any]]:
         return list(self.stream(sql, values))
@@ -124,12 +139,13 @@ class SQLite(Database):
             yield
 
     def scrub(self) -> None:
+        word_index.purge(self)
         sqlite.empty_log(self._db)
 
     def close(self) -> None:
         self._db.close()
 
-    def _has_table(self, name: str) -> bool:
+    def has_table(self, name: str) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..topics.rows import Changes
 from .cxdb import pending
 from .database import Database
-from .generations import ROW_TABLES
+from .generations import ROW_TABLES, SUM_TABLES
 
 _ONE = "generation = ? AND user_id = ? AND session_id = ?"
 _NAMED_BY_SESSION = ("sessions", "launches")  # a launch's records are a session of their own
@@ -48,7 +48,7 @@ def drop(db: Database, key: Key) -> None:
     """Removes a fold and all its rows."""
     db.lock(f"folds {key.user}")
     used = db.rows(f"DELETE FROM preamble_uses WHERE {_ONE} RETURNING preamble_id", key)
-    for table in ("folds", "anchors"):
+    for table in ("folds", "anchors", *SUM_TABLES):
         db.rows(f"DELETE FROM {table} WHERE {_ONE}", key)
     for table in ROW_TABLES:
         if table != "preambles":

@@ -13,6 +13,7 @@ from .cxdb import pending
 from .database import Database, new_generation_id
 
 ROW_TABLES = "launches titles sessions threads items events preambles drift calls faults".split()
+SUM_TABLES = ("unsummed", "summed_calls", "summed_misses")
 LOCK = "generations"
 
 
@@ -147,8 +148,10 @@ def discard(db: Database) -> None:
             "folds",
             "anchors",
             "preamble_uses",
+            *SUM_TABLES,
             *(f"{name}_rows" for name in ROW_TABLES),
         ):
             db.rows(f"DELETE FROM {table} WHERE generation NOT IN (SELECT id FROM generations)")
+    db.scrub()
     if not dropped:
         raise UserError("there is only the live generation, which cannot be discarded")

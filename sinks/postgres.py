@@ -35,7 +35,7 @@ def _query(sql: str) -> bytes:
 
 
 class Postgres(Database):
-    JOIN_TEXTS = "string_agg"
+    DIALECT, JOIN_TEXTS = "postgresql", "string_agg"
 
     def __init__(self, url: str) -> None:
         try:
@@ -46,10 +46,13 @@ class Postgres(Database):
             self._db = psycopg.Connection[DictRow].connect(
                 autocommit=True, row_factory=dict_row, **parameters
             )
-            self._db.execute("SET TIME ZONE 'UTC'")
+            self._db.execute("SET TIME ZONE 'UTC'; SET jit = off")  # compiling takes longer than it saves
 
     def seconds(self, time: str) -> str:
         return f"CAST(floor(date_part('epoch', {time})) AS BIGINT)"
+
+    def folded(self, text: str) -> str:
+        return f'lower({text} COLLATE "C")'
 
     def rows(self, sql: str, values: Values = ()) -> list[dict[str, Any]]:
         with _translated():
@@ -73,7 +76,7 @@ class Postgres(Database):
     def close(self) -> None:
         self._db.close()
 
-    def _has_table(self, name: str) -> bool:
+    def has_table(self, name: str) -> bool:
         query = "SELECT 1 FROM pg_tables WHERE tablename = ? AND schemaname = ANY (current_schemas(FALSE))"
         return bool(self.rows(query, [name]))
 
@@ -84,6 +87,9 @@ class Postgres(Database):
         """From the one clock that all workers share, and above the random stamps of the first release."""
         query = "SELECT CAST(extract(epoch FROM clock_timestamp()) * 1000000 AS BIGINT) AS now"
         return 2**52 + self.rows(query)[0]["now"]
+
+    def try_lock(self, name: str) -> bool:
+        return self.rows(f"SELECT pg_try_advisory_xact_lock({_LOCK_KEY}) AS got", [name])[0]["got"]
 
     def claim(self, name: str) -> bool:
         """Whether this connection got a lock that lasts until `release`."""

@@ -7,10 +7,12 @@ turned on, nothing is marked.
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ...topics.rows import Changes, Tombstone
 from ..database import Database
+
+if TYPE_CHECKING:  # every report imports this module, and pydantic takes long to load
+    from ...topics.rows import Changes
 
 EVERYTHING = 0  # a revision below all others
 # A request whose reply never came can still arrive, and move a head. Proxies give up sooner than this.
@@ -30,13 +32,13 @@ class Work(NamedTuple):
     settled: bool  # no request of an earlier pass can still arrive
 
 
-def note(db: Database, batch: Iterable[Changes]) -> None:
+def note(db: Database, batch: Iterable["Changes"]) -> None:
     """For rows that this transaction writes."""
     lowest: dict[tuple[str, str, int], int] = {}
     for changes in batch:
         key = changes.user_id, changes.session_id, changes.generation
         # A tombstone does not say where its row stood.
-        since = EVERYTHING if any(isinstance(row, Tombstone) for row in changes.rows) else changes.revision
+        since = EVERYTHING if any(row.table == "tombstones" for row in changes.rows) else changes.revision
         lowest[key] = min(since, lowest.get(key, since))
     query = f"{_INSERT} SELECT ?, ?, ? FROM cxdb_server, generations g WHERE live AND g.id = ? {_LOWER}"
     db.many(query, [(*key[:2], lowest[key], key[2]) for key in sorted(lowest)])

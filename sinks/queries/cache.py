@@ -5,7 +5,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 from ..database import Database
-from . import facts
+from . import sums
 from .filters import Filter, Row
 
 SHORT_LIFE, LONG_LIFE = timedelta(minutes=5), timedelta(hours=1)
@@ -45,14 +45,13 @@ def cache_misses(db: Database, only: Filter, loss: Callable[[Row], Decimal | Non
     CAUSES, lost_tokens, extra_usd (None if unpriced), idle_s, lower_bound, and of the call before it
     previous_model, previous_system_id and previous_tools_id. It holds no text.
     """
-    whose, ids = only.whose()
-    where, values = only.sql()
+    source, ids = sums.missing(db, only)
+    where, values = only._replace(since=None, until=None, user=None, team=None, user_ids=None).sql()
     query = f"""SELECT {", ".join(f"c.{name}" for name in {*SHOWN, *PRICED_BY, "purpose", "source"})},
             lost_tokens, long_lived, {", ".join(f"p.{name} AS previous_{name}" for name in COMPARED)},
-            EXISTS (SELECT 1 FROM items i WHERE i.user_id = c.user_id AND i.session_id = c.session_id
-                AND i.thread_id = c.thread_id AND i.kind = 'summary'
-                AND i.at > p.started_at AND i.at <= c.started_at) AS summarized
-        FROM ({facts.missing(f"SELECT * FROM calls WHERE {whose}")}) m
+            EXISTS (SELECT 1 FROM items i WHERE i.user_id = c.user_id AND i.thread_id = c.thread_id
+                AND i.kind = 'summary' AND i.at > p.started_at AND i.at <= c.started_at) AS summarized
+        FROM ({source}) m
         CROSS JOIN (SELECT * FROM calls WHERE {where}) c CROSS JOIN calls p
         WHERE c.user_id = m.user_id AND c.id = m.id AND p.user_id = m.user_id AND p.id = m.previous_id"""
     misses = [_explained(row, loss) for row in db.rows(query, [*ids, *values])]

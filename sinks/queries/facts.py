@@ -4,7 +4,9 @@ from ..database import Database
 from .amounts import OF_A_CALL
 from .days import QUARTER_S
 
-KEYS = "user_id, session_id, quarter, model, repository, branch, client, purpose, labels, part"
+KEYS = """user_id, session_id, quarter, model, repository, branch, client, client_version, purpose, labels,
+    system_id, tools_id, part"""
+MISS = "user_id, session_id, id, started_at, previous_id, lost_tokens, long_lived"
 TOOL_SEPARATOR = "\x1f"
 
 _ITEMS = """(SELECT DISTINCT user_id AS owner, session_id AS session FROM c) s CROSS JOIN items
@@ -24,11 +26,12 @@ PARTS = {None: "CROSS JOIN (SELECT CAST(NULL AS TEXT) AS part) p", "skill": _SKI
 
 
 def spending(db: Database, chosen: str, part: str | None) -> str:
-    """A row for each call, with KEYS and the amounts. `part` is the skill in force, or its tools."""
+    """For each call: KEYS, its time and its amounts. `part` is the skill in force, or its tools."""
     amounts = ", ".join(f"{value} AS {name}" for name, value in OF_A_CALL.items())
     keys = KEYS.replace("quarter", f"{db.seconds('started_at')} / {QUARTER_S} AS quarter")
     return f"""WITH c AS NOT MATERIALIZED ({chosen})
-        SELECT {keys}, {amounts} FROM c {PARTS[part].format(join=db.JOIN_TEXTS)}"""
+        SELECT {keys}, started_at AS first_at, started_at AS last_at, {amounts}
+        FROM c {PARTS[part].format(join=db.JOIN_TEXTS)}"""
 
 
 LEAST_LOSS = 1024  # tokens. Providers cache no less
@@ -42,7 +45,7 @@ def missing(chosen: str) -> str:
     whole input counts, if the provider is known to cache or has done so in the thread.
     """
     written = "cache_write_5m_tokens + cache_write_1h_tokens"
-    return f"""SELECT user_id, session_id, id, started_at, previous_id, lost_tokens, long_lived FROM (
+    return f"""SELECT {MISS} FROM (
         SELECT *, CASE WHEN whole < cached THEN whole ELSE cached END - hit AS lost_tokens FROM (
             SELECT user_id, session_id, id, started_at, whole, hit, lag(id) OVER thread AS previous_id,
                 lag(CASE WHEN family = 'anthropic' THEN whole - input_tokens ELSE whole END)

@@ -1,27 +1,106 @@
-"""Finds items by their text."""
+"""Finds items by their text. An index of words gives the candidates, and their text decides."""
 
 import re
+from collections.abc import Iterator
 
-from ..database import Database
-from .filters import Filter, Row, storable
+from .. import word_index
+from ..database import Database, SQLite
+from .filters import Filter, Row, Sql, joined, storable
+
+# Letters of the scripts that put spaces between words. Terms in other scripts are found without the index.
+LETTER = (
+    "0-9A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u0388-\u03ce\u0400-\u0481\u048a-\u052f\u1e00-\u1eff"
+)
+WORD = re.compile(f"[{LETTER}]+")
+TERM = re.compile(r'(?<!\S)"([^"]*[^"\s][^"]*)"(?!\S)|(\S+)')
+# How a character of a term can stand in an item, where a tool's input is JSON.
+SPELLINGS = {" ": r"(?:\s|\\[nrt])+", "\\": r"\\\\?", '"': r'\\?"'}
+HUGE = "turnloghugeitem"  # in PostgreSQL's index, in place of the words of such an item
+MOST_CLUES, CLUE_LENGTH = 16, 100  # that the database is given
+AROUND = 80  # characters of a snippet on each side
+COLUMNS = "user_id, id, session_id, thread_id, kind, name, at"
 
 
 def search(db: Database, text: str, only: Filter, limit: int = 20) -> list[Row]:
     """The latest items that hold every term of `text`, in any case. Restrict it with `only.user_ids`.
 
+    A term is found as typed, from the start of a word. Double quotes make one term of several words.
     A hit has the item's user_id, id, session_id, thread_id, kind, name and at, its session's title, and
     a `snippet` of three plain strings: what comes before the match, the match, and what follows.
     """
-    if not (terms := storable(text).lower().split()):
+    found = (" ".join((quoted or bare).split()) for quoted, bare in TERM.findall(storable(text)))
+    if not (terms := list(dict.fromkeys(found))):
         return []
-    where, values = only._replace(since=None, until=None).of_sessions()
-    when, times = Filter(None, only.since, only.until).sql("at")
-    query = f"""SELECT user_id, id, session_id, thread_id, kind, name, at, title, text FROM items
-        JOIN (SELECT user_id, id AS session_id, title FROM sessions WHERE {where}) s
-        USING (user_id, session_id) WHERE {when} ORDER BY at DESC"""
-    hits = [row for row in db.rows(query, values + times) if all(t in row["text"].lower() for t in terms)]
-    for hit in hits:
-        whole = hit.pop("text")
-        start, end = next(re.finditer(re.escape(terms[0]), whole.lower())).span()
-        hit["snippet"] = [whole[max(0, start - 60) : start], whole[start:end], whole[end : end + 60]]
-    return hits[:limit]
+    patterns, hits = [_pattern(term) for term in terms], []
+    about = """SELECT text, (SELECT title FROM sessions s WHERE s.user_id = i.user_id AND s.id = session_id)
+        AS title FROM items i WHERE user_id = ? AND id = ?"""
+    for item in _candidates(db, terms, only, limit):
+        for row in db.rows(about, [item["user_id"], item["id"]]):
+            if (match := patterns[0].search(row["text"])) and all(p.search(row["text"]) for p in patterns):
+                hits.append(item | {"title": row["title"], "snippet": _snippet(match)})
+        if len(hits) == limit:
+            break
+    return hits
+
+
+def _pattern(term: str) -> re.Pattern[str]:
+    start = rf"(?:(?<![{LETTER}])|(?<=\\[nt]))" if WORD.match(term) else ""
+    return re.compile(start + "".join(SPELLINGS.get(each) or re.escape(each) for each in term), re.IGNORECASE)
+
+
+def _snippet(match: re.Match[str]) -> list[str]:
+    text, (start, end) = match.string, match.span()
+    before = "..." * (start > AROUND) + text[max(0, start - AROUND) : start]
+    after = text[end : end + AROUND] + "..." * (end + AROUND < len(text))
+    return [re.sub(r"\s+", " ", part) for part in (before, match[0], after)]
+
+
+def _candidates(db: Database, terms: list[str], only: Filter, limit: int) -> Iterator[Row]:
+    """The latest first."""
+    clues = [term[:CLUE_LENGTH] for term in terms[:MOST_CLUES]]
+    source, indexed = _index(db, clues)
+    live = "generation = (SELECT id FROM generations WHERE live) AND NOT deleted", []
+    where, values = joined([indexed, live, *_scope(only), *(_like(db, clue) for clue in clues)])
+    query = f"SELECT {COLUMNS} FROM {source} WHERE {where} ORDER BY at DESC, position DESC, id LIMIT ?"
+    seen, page = set(), 4 * limit
+    while True:
+        rows = db.rows(query, [*values, page])
+        yield from (row for row in rows if (row["user_id"], row["id"]) not in seen)
+        if len(rows) < page:
+            return
+        seen, page = {(row["user_id"], row["id"]) for row in rows}, page * 30
+
+
+def _index(db: Database, clues: list[str]) -> tuple[str, Sql]:
+    """What to read from, and the condition on the index. A word that ends a term may go on in the item."""
+    words = [(word[0], word.end() == len(clue)) for clue in clues for word in WORD.finditer(clue)]
+    if not words:
+        return "items_rows", ("TRUE", [])
+    if isinstance(db, SQLite):
+        word_index.update(db)
+        match = " AND ".join(f'"{word}"' + "*" * is_open for word, is_open in words)
+        source = "(SELECT rowid AS hit FROM words WHERE words MATCH ?) CROSS JOIN items_rows"
+        return source, ("items_rows.rowid = hit", [match])
+    match = " & ".join(word + ":*" * is_open for word, is_open in words)
+    return "items_rows", ("search_words(text) @@ to_tsquery('simple', ?)", [f"({match}) | {HUGE}"])
+
+
+def _like(db: Database, clue: str) -> Sql:
+    """It lets through all that `_pattern` finds. The databases agree on the case of ASCII only."""
+    loose = (each in SPELLINGS or (not each.isascii() and each.lower() != each.upper()) for each in clue)
+    parts = ("%" if wild else "!" * (each in "!%_") + each for each, wild in zip(clue, loose, strict=True))
+    return f"{db.folded('text')} LIKE ? ESCAPE '!'", [f"%{''.join(parts).lower()}%"]
+
+
+def _scope(only: Filter) -> Iterator[Sql]:
+    yield only.whose()
+    yield Filter(None, only.since, only.until).sql("at")
+    place = Filter(
+        **{name: getattr(only, name) for name in ("repository", "branch", "label", "model", "client")}
+    )
+    if place != Filter():
+        where, values = place.of_sessions()
+        yield (
+            f"(user_id || ' ' || session_id) IN (SELECT user_id || ' ' || id FROM sessions WHERE {where})",
+            values,
+        )

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from ...topics.errors import UserError
 from ..database import Database
+from . import sums
 from .filters import Filter, Row, storable
 
 HEADING = re.compile(r"^(?:```(?s:.*?)^```|#{1,6} +(\S.*?)\s*$)", re.MULTILINE)
@@ -20,11 +21,11 @@ def prompts(db: Database, only: Filter, kind: str = "system", limit: int = 50) -
     first_at and last_at. A version belongs to one user.
     """
     column = {"system": "system_id", "tools": "tools_id"}[kind]
-    where, values = only.sql()
-    query = f"""SELECT user_id, {column} AS id, count(*) AS calls, count(DISTINCT session_id) AS sessions,
-            min(started_at) AS first_at, max(started_at) AS last_at, max(client) AS client,
-            max(client_version) AS client_version, max(model) AS model
-        FROM calls WHERE {where} AND {column} IS NOT NULL GROUP BY 1, 2 ORDER BY last_at DESC, 2 LIMIT ?"""
+    source, values = sums.spending(db, only, None)
+    query = f"""SELECT user_id, {column} AS id, CAST(sum(calls) AS BIGINT) AS calls,
+            count(DISTINCT session_id) AS sessions, min(first_at) AS first_at, max(last_at) AS last_at,
+            max(client) AS client, max(client_version) AS client_version, max(model) AS model
+        FROM ({source}) f WHERE {column} IS NOT NULL GROUP BY 1, 2 ORDER BY last_at DESC, 2 LIMIT ?"""
     about = """SELECT kind, length(text) AS size, substr(text, 1, 200) AS opening
         FROM preambles WHERE user_id = ? AND id = ?"""
     return [

@@ -8,11 +8,10 @@ from typing import Any
 from ...topics.errors import UserError
 from ..database import Database
 from . import facts
-from .amounts import AMOUNTS, total, totals
+from . import sums as summed
+from .amounts import AMOUNTS, totals
 from .days import day_name, day_sql
 from .filters import Filter, Row
-
-__all__ = ["GROUPS", "total", "usage", "usage_by_day"]
 
 # The column that each is made from.
 GROUPS = {
@@ -65,9 +64,8 @@ def _kind(group: str) -> str:
 
 def _sums(db: Database, kinds: list[str], only: Filter) -> list[Row]:
     keys = [day_sql(only.zone) if kind == "day" else GROUPS[kind] for kind in kinds]
-    where, values = only.sql()
     part = kinds[-1] if GROUPS[kinds[-1]] == "part" else None
-    source = facts.spending(db, f"SELECT * FROM calls WHERE {where}", part)
+    source, values = summed.spending(db, only, part)
     query = f"""SELECT {", ".join(f"{key} AS key{n}" for n, key in enumerate(keys))},
         {", ".join(f"sum({name}) AS {name}" for name in AMOUNTS)}
         FROM ({source}) facts GROUP BY {", ".join(str(n + 1) for n in range(len(keys)))}"""
