@@ -34,8 +34,10 @@ def grant(db: Database, role: str) -> None:
                 f"the role {role!r} would see conversation text: it {road} {', '.join(names)}."
                 " Nothing was granted. Revoke that, or use a new role"
             )
-    query = f"""SELECT quote_ident(nspname) AS name, has_schema_privilege(CAST(? AS name), oid, 'USAGE') AS open,
-        has_schema_privilege(oid, 'USAGE WITH GRANT OPTION') AS ours FROM pg_namespace WHERE oid = {_SCHEMA}"""
+    query = f"""SELECT quote_ident(nspname) AS name,
+        has_schema_privilege(CAST(? AS name), oid, 'USAGE') AS open,
+        has_schema_privilege(oid, 'USAGE WITH GRANT OPTION') AS ours
+        FROM pg_namespace WHERE oid = {_SCHEMA}"""
     [schema] = db.rows(query, [role])
     with db.transaction():
         if not schema["open"]:
