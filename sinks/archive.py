@@ -1,6 +1,7 @@
 """The archive of raw records. It gives each its position, once, however often it is delivered."""
 
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -11,9 +12,9 @@ PAGE_MESSAGES = 200
 PAGE_BYTES = 8 * 2**20
 _INSERT = "INSERT INTO archive VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 _ONE_RECORD = "user_id = ? AND stream = ? AND seq = ?"
-_NOTE_SESSION = """INSERT INTO archive_sessions VALUES (?, ?, ?, ?, ?) ON CONFLICT (user_id, session_id)
+_NOTE_SESSION = """INSERT INTO archive_sessions VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (user_id, session_id)
     DO UPDATE SET last_ordinal = excluded.last_ordinal,
-    first_at = excluded.first_at, last_at = excluded.last_at"""
+    first_at = excluded.first_at, last_at = excluded.last_at, filed_at = excluded.filed_at"""
 
 
 class Message(NamedTuple):
@@ -67,7 +68,8 @@ def file(db: Database, user: str, messages: list[Message]) -> list[Filed]:
         filed.append(Filed(head, payload, *place))
         taken.add(key)
     db.many(_INSERT, inserts)
-    db.many(_NOTE_SESSION, [(user, name, *session.values()) for name, session in sessions.items()])
+    now = datetime.now(UTC)
+    db.many(_NOTE_SESSION, [(user, name, *session.values(), now) for name, session in sessions.items()])
     db.rows("UPDATE archive_users SET last_position = ? WHERE user_id = ?", [position, user])
     return filed
 
@@ -95,6 +97,10 @@ def session_records(db: Database, user: str, session: str, after: int = 0) -> It
     while page := _page(db, "user_id = ? AND session_id = ?", [user, session], "ordinal", after):
         yield from page
         after = page[-1].ordinal
+
+
+def record(db: Database, user: str, stream: str, seq: int) -> Filed | None:
+    return next(iter(_records(db, f"{_ONE_RECORD} AND position IS NOT NULL", [user, stream, seq])), None)
 
 
 def next_records(db: Database, user: str, after: int) -> list[Filed]:

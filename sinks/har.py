@@ -33,9 +33,16 @@ def _entries(db: Database, user: str | None) -> Iterator[dict[str, Any]]:
         bases = Bases()
         for filed in archive.session_records(db, row["user_id"], row["session_id"]):
             with contextlib.suppress(BadRecord):  # it is listed in dead_letters
-                record, response, patch = codec.decode(filed.head, filed.payload)
-                if isinstance(record, Exchange):
-                    yield _entry(filed.head, record, *_request(bases, filed.head, record, patch), response)
+                if entry := entry_of(bases, filed):
+                    yield entry
+
+
+def entry_of(bases: Bases, filed: archive.Filed) -> dict[str, Any] | None:
+    """None unless it is an exchange. `bases` must have seen those that its request is stored against."""
+    record, response, patch = codec.decode(filed.head, filed.payload)
+    if not isinstance(record, Exchange):
+        return None
+    return _entry(filed.head, record, *_request(bases, filed.head, record, patch), response)
 
 
 def _request(bases: Bases, head: codec.Head, exchange: Exchange, patch: bytes) -> tuple[bytes, str]:

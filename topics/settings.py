@@ -126,6 +126,13 @@ class Settings:
     def home_of(environ: Mapping[str, str]) -> Path:
         return Path(environ.get("TURNLOG_HOME") or "~/.turnlog").expanduser().absolute()
 
+    def for_agents(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Without Kafka's secrets. What a nested launch records still joins the spool that this one ships."""
+        kept = {name: value for name, value in environ.items() if name not in SECRET_VARIABLES}
+        if self.invitation and invitation.VARIABLE in environ:
+            kept |= {"TURNLOG_KAFKA": self.kafka, "TURNLOG_KAFKA_TLS": "1", "TURNLOG_USER": self.user}
+        return kept
+
     def expiry(self) -> datetime | None:
         """Sessions with no record since then are erased."""
         return datetime.now(UTC) - timedelta(days=self.retention_days) if self.retention_days else None
