@@ -1,4 +1,4 @@
-"""What a worker does beside its agents: replays, retention, and watching the broker."""
+"""What a worker does beside its agents: replays, retention, reports, and watching the broker."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,7 @@ from .connection import Connection
 from .outbox import Outbox
 from .pipeline import Pipeline
 from .pricing import Prices
+from .reporting import Reporting
 
 POLL_S = 0.5
 EXPIRY_S = 600
@@ -30,12 +31,16 @@ class Upkeep:
     def __init__(self, settings: Settings, prices: Prices, outbox: Outbox, health: metrics.Health) -> None:
         self._settings, self._prices, self._outbox, self._health = settings, prices, outbox, health
         self._connection = Connection(settings.database_url, self._forget_sessions)
+        self._reporting = Reporting(settings)
         self._forget_sessions()
 
     def _forget_sessions(self) -> None:
         self._pipeline = Pipeline(self._prices, self._settings.cache_mb * 2**19)
 
     async def maintain(self) -> None:
+        await asyncio.gather(self._keep_rows(), self._reporting.run())
+
+    async def _keep_rows(self) -> None:
         expired_at = -EXPIRY_S
         while True:
             if time.monotonic() - expired_at > EXPIRY_S and (before := self._settings.expiry()):

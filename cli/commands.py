@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from ..sinks import queries
 from ..topics.settings import Settings
-from . import output, reports, timeline
+from . import filters, output, reports, timeline
 from .access import tables
 
 
@@ -47,18 +47,6 @@ def export(settings: Settings, args: Namespace) -> None:
             output.json_lines(queries.export(db, args.table, args.user))
 
 
-def sessions(settings: Settings, args: Namespace) -> None:
-    with tables(settings) as db:
-        rows = queries.sessions(db, queries.Filter(args.user, args.since, args.until), args.limit)
-    output.json_lines(rows) if args.json else output.lines(reports.sessions(rows))
-
-
-def usage(settings: Settings, args: Namespace) -> None:
-    with tables(settings) as db:
-        rows = queries.usage(db, args.by, queries.Filter(args.user, args.since, args.until))
-    output.json_lines(rows) if args.json else output.lines(reports.usage(rows, args.by))
-
-
 def context(settings: Settings, args: Namespace) -> None:
     with tables(settings) as db:
         rows = queries.context(db, args.call, args.user)
@@ -66,11 +54,10 @@ def context(settings: Settings, args: Namespace) -> None:
 
 
 def show(settings: Settings, args: Namespace) -> None:
+    only = filters.chosen(settings, args)
     with tables(settings) as db:
-        session = queries.find_session(db, args.session, args.user)
-        session |= {table: queries.session_rows(db, table, session) for table in ("threads", "items")}
-        calls = queries.session_rows(db, "calls", session)
-    if args.json:
-        output.json_lines([session | {"calls": calls}])
+        session = queries.timeline(db, queries.find_session(db, args.session, only))
+    if args.json:  # the tree would repeat every row
+        output.json_lines([{name: session[name] for name in session if name not in ("lanes", "loose_calls")}])
     else:
-        output.lines(timeline.Timeline(session, calls, args.full).lines())
+        output.lines(timeline.Timeline(session, args.full, only.zone).lines())

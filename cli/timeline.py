@@ -1,11 +1,11 @@
-"""One session as text: each turn once, each call's cost after its output, subagents under their calls."""
+"""One session as text: each call's cost after its output; subagents and results under their tool calls."""
 
-from collections import defaultdict
 from collections.abc import Iterator
+from datetime import tzinfo
 
 from ..sinks.queries import Row
 from .output import money, plural, shortened
-from .reports import caveats
+from .reports import caveats, local
 
 LABELS = {
     "prompt": "user",
@@ -23,24 +23,9 @@ WIDTH = 100
 
 
 class Timeline:
-    def __init__(self, session: Row, calls: list[Row], full: bool) -> None:
-        self._session, self._full = session, full
-        self._items: dict[str, list[Row]] = defaultdict(list)  # by thread
-        self._calls: dict[str | None, list[Row]] = defaultdict(list)  # by the item that they come after
-        self._started: dict[str | None, list[Row]] = defaultdict(list)  # subagents, by their call
-        last_output = {}
-        for item in session["items"]:
-            self._items[item["thread_id"]].append(item)
-            last_output[item["model_call_id"]] = item["id"]
-        threads = {item["id"]: item["thread_id"] for item in session["items"]}
-        for call in calls:
-            after = last_output.get(call["id"]) or call["last_input_id"]
-            self._calls[
-                after if after and threads.get(after) == call["thread_id"] else call["thread_id"]
-            ].append(call)
-        for thread in session["threads"]:
-            nested = thread["kind"] == "subagent" and thread["parent_item_id"] in threads
-            self._started[thread["parent_item_id"] if nested else None].append(thread)
+    def __init__(self, session: Row, full: bool, zone: tzinfo) -> None:
+        """`session` is from `queries.timeline`."""
+        self._session, self._full, self._zone = session, full, zone
 
     def lines(self) -> Iterator[str]:
         session = self._session
@@ -50,16 +35,25 @@ class Timeline:
             f", a fork of {session['forked_from']}" * bool(session["forked_from"])
         )
         yield "  ".join(
-            filter(None, (f"{session['started_at']:%Y-%m-%d %H:%M} UTC", session["user_id"], client, place))
+            filter(
+                None,
+                (
+                    f"{local(session['started_at'], self._zone)} {self._zone}",
+                    session["user_id"],
+                    client,
+                    place,
+                ),
+            )
         )
         prompts = (" ".join(item["text"].split()) for item in session["items"] if item["kind"] == "prompt")
         if session["title"] and not any(text.startswith(session["title"]) for text in prompts):
             yield f"Title: {session['title']}"
-        for thread in sorted(self._started[None], key=lambda thread: thread["kind"]):
+        for thread in session["lanes"]:
             yield from self._thread(thread)
-        yield from (self._call(call) for call in self._calls[None])  # their requests could not be read
+        yield from (self._call(call) for call in session["loose_calls"])  # their requests could not be read
         yield ""
-        yield f"Total {money(session['cost_usd'])} for {plural(session['calls'], 'call')}"
+        cost = money(session["cost_usd"]) + "+" * session["lower_bound"]
+        yield f"Total {cost} for {plural(len(session['calls']), 'call')}"
         yield from caveats(session)
 
     def _thread(self, thread: Row) -> Iterator[str]:
@@ -67,19 +61,26 @@ class Timeline:
             yield ""
         if thread["kind"] != "main":
             yield f"-- {thread['kind']}: {thread['agent_type'] or 'unnamed'}"
-        positions, last_prompt = {}, 0
-        for item in self._items[thread["id"]]:
-            positions[item["id"]] = item["position"]
-            if item["kind"] == "prompt":
+        for step in thread["steps"]:
+            if step["item"]["kind"] == "prompt":
                 yield ""
-                if positions.get(item["parent_id"], 0) < last_prompt:
-                    yield "-- branches from an earlier point"
-                last_prompt = item["position"]
-            yield from self._item(item)
-            yield from map(self._call, self._calls[item["id"]])
-            for child in self._started[item["id"]]:
-                yield from (" " * MARGIN + "| " + line for line in self._thread(child))
-        yield from map(self._call, self._calls[thread["id"]])
+            if step["branch"]:
+                yield "-- branches from an earlier point"
+            if step["compaction"]:
+                yield "-- compacted: a summary replaces what came before"
+            yield from self._step(step)
+        yield from map(self._call, thread["calls"])
+
+    def _step(self, step: Row) -> Iterator[str]:
+        result = step["result"]
+        # Such a call read the result, and wrote nothing.
+        later = [call for call in step["calls"] if result and call["last_input_id"] == result["id"]]
+        yield from self._item(step["item"])
+        yield from (self._call(call) for call in step["calls"] if call not in later)
+        for child in step["lanes"]:
+            yield from (" " * MARGIN + "| " + line for line in self._thread(child))
+        yield from self._item(result) if result else ()
+        yield from map(self._call, later)
 
     def _item(self, item: Row) -> Iterator[str]:
         kind, text = item["kind"], item["text"].strip()

@@ -2,6 +2,7 @@
 
 import contextlib
 import subprocess
+import time
 from datetime import UTC, datetime
 
 from ..topics import VERSION
@@ -18,6 +19,7 @@ from .redact import Redactor
 from .spool import Spool, waiting
 
 LOOK_AGAIN_S = 30  # agents switch branches
+BUDGET_CHECK_S = 120
 EMBEDDED_BACKLOG_BYTES = 4 * 2**20  # about what a query can catch up on in a second or two
 
 
@@ -43,6 +45,7 @@ class Writer:
         )
         self._spool: Spool | None = None  # open once the launch's first record is in it
         self._flushing: subprocess.Popen[bytes] | None = None
+        self._flushed = time.monotonic()
         self._shipper = None
         self._courier_called = False
         self._follower = follower.Caller(settings) if settings.cxdb_url and not settings.kafka else None
@@ -101,6 +104,9 @@ class Writer:
 
     def hand_over(self) -> str | None:
         """Waits briefly for the broker. If records remain, it leaves a courier and says so."""
+        if self._spool and self._settings.budget_webhook and not self._shipper:
+            self._flushing = None  # one that is under way may have missed the last records
+            self._flush_in_background()
         wait = self._settings.exit_wait_s
         if self._shipper is None or self._shipper.drain(wait) or not waiting(self._settings, "team"):
             return None
@@ -126,11 +132,14 @@ class Writer:
                 self._courier_called = False
             elif not self._courier_called:  # now, in case this launch is killed
                 self._courier_called = courier.leave_behind(self._settings)
-        elif spool.size() > min(EMBEDDED_BACKLOG_BYTES, self._settings.spool_cap_mb * 2**19):
+        elif spool.size() > min(EMBEDDED_BACKLOG_BYTES, self._settings.spool_cap_mb * 2**19) or (
+            self._settings.budget_webhook and time.monotonic() - self._flushed > BUDGET_CHECK_S
+        ):
             self._flush_in_background()
 
     def _flush_in_background(self) -> None:
         """In another process: parsing here would hold the interpreter lock against the relay."""
         if self._flushing is None or self._flushing.poll() is not None:
+            self._flushed = time.monotonic()
             with contextlib.suppress(OSError):  # the next query does the same work
                 self._flushing = detach(self._settings, "turnlog.cli.main", "flush")
