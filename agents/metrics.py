@@ -15,6 +15,7 @@ BATCH_SECONDS = Histogram("turnlog_batch_seconds", "Time for one batch, with its
 LAG = Gauge("turnlog_lag_messages", "Messages that the workers have not committed", ["topic"])
 BEHIND = Gauge("turnlog_behind_records", "Archived records that a generation lacks", ["generation"])
 DEAD_LETTERS = Counter("turnlog_dead_letters", "Records that could not be processed")
+REJECTED = Counter("turnlog_rejected", "Raw messages that their sender had no right to send")
 DATABASE_FAILURES = Counter("turnlog_database_failures", "Transactions that were tried again")
 CXDB_BACKLOG = Gauge("turnlog_cxdb_backlog_sessions", "Sessions whose latest rows are not in CXDB")
 CXDB_FAILURES = Counter("turnlog_cxdb_failures", "Passes of the CXDB sink that were tried again")

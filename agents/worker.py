@@ -12,22 +12,24 @@ from functools import partial
 
 from aiokafka.errors import KafkaError
 
-from ..sinks import generations, offsets, tables, unreadable
+from ..sinks import generations, offsets, rejections, tables, unreadable
 from ..sinks.database import Database
 from ..sinks.offsets import Offsets
 from ..sinks.postgres import Postgres
 from ..sinks.unreadable import Unreadable
-from ..topics import codec, rows
+from ..topics import codec, kafka, rows, security
 from ..topics.errors import BadRecord, UserError
 from ..topics.kafka import Outgoing, Publisher, create_missing_topics
 from ..topics.rows import Changes
 from ..topics.settings import Settings
+from ..topics.signing import Incoming
 from . import faust_loop, metrics
 from .announcer import announce
 from .connection import Connection
 from .cost import priced
 from .cxdb_agent import CxdbAgent
-from .faust_loop import Incoming, Plan
+from .doorman import Doorman
+from .faust_loop import Plan
 from .outbox import Outbox, dead_letter
 from .pipeline import Pipeline
 from .price_table import load_prices
@@ -47,6 +49,7 @@ class Agents:
         self._costs, self._tables, self._seeking = (Connection(settings.database_url) for _ in range(3))
         self._forget_sessions()
         self._taken: Offsets = {}
+        self.doorman = Doorman(settings)
 
     def _forget_sessions(self) -> None:
         self._pipeline = Pipeline(self._prices, self._cache_bytes)
@@ -55,8 +58,13 @@ class Agents:
         return await self._seeking.transact(offsets.stored)
 
     async def conversation(self, messages: list[Incoming]) -> None:
+        admitted, turned_away = await self.doorman.sort(messages)
+
         def fold(db: Database) -> list[Outgoing]:
-            changes, rejected = self._pipeline.process(db, (message.value for message in messages))
+            for (sender, cause), count in rejections.note(db, turned_away).items():
+                log.warning("rejected %s from %s: %s", count, sender or "an unknown sender", cause)
+                metrics.REJECTED.inc(count)
+            changes, rejected = self._pipeline.process(db, (message.value for message in admitted))
             return self._outbox.prepare(db, changes) + [dead_letter(*each) for each in rejected]
 
         await self._take_in(self._archive, messages, fold)
@@ -140,8 +148,19 @@ def work(settings: Settings) -> None:
     try:
         plan = loop.run_until_complete(_connect(settings, load_prices(settings)))
     except KafkaError as error:
-        raise UserError(f"cannot use Kafka at {settings.kafka}: {error}") from error
+        raise loop.run_until_complete(security.explained(settings, error)) from error
     faust_loop.run(settings, loop, plan)
+
+
+async def _require_rights(settings: Settings) -> None:
+    """Says which one is missing, where Faust would only log it."""
+    try:
+        async with kafka.inspecting(settings) as broker:
+            await broker.lag()
+    except security.Refused:
+        raise
+    except UserError as error:  # a new cluster has no coordinator until it is first asked for one
+        log.info("%s; going on", error)
 
 
 async def _connect(settings: Settings, prices: Prices) -> Plan:
@@ -149,15 +168,19 @@ async def _connect(settings: Settings, prices: Prices) -> Plan:
     url, stop_serving = await metrics.serve(settings.metrics, health)
     log.info("metrics are at %s/metrics, and health at /healthz", url)
     await create_missing_topics(settings)
+    if settings.kafka_username:
+        await _require_rights(settings)
     publisher = Publisher(settings, compress=True)
     await publisher.start()
     outbox = Outbox(publisher, prices)
     agents, upkeep = Agents(settings, prices, publisher, outbox), Upkeep(settings, prices, outbox, health)
+    if settings.require_signatures:
+        await agents.doorman.grants()
     cxdb = [CxdbAgent(settings, publisher).run] if settings.cxdb_url else []
     announcer = partial(announce, settings.database_url, publisher)
     return Plan(
         agents={("raw",): agents.conversation, ("usage",): agents.cost, ("items", "calls"): agents.sink},
         tasks=[upkeep.maintain, upkeep.watch_database, upkeep.watch_broker, announcer, *cxdb],
         stored_offsets=agents.stored_offsets,
-        closers=[stop_serving, publisher.stop],
+        closers=[stop_serving, publisher.stop, agents.doorman.close],
     )

@@ -86,6 +86,11 @@ def enqueue(settings: Settings, messages: Iterable[tuple[str, list[bytes]]]) -> 
     """Puts each user's messages behind all that this home has captured."""
     with Spool(settings) as spool:
         for user, theirs in messages:
+            if settings.invitation and user != settings.user:  # workers would reject them
+                raise UserError(
+                    f"this home's invitation speaks only for {settings.user}:"
+                    " use a TURNLOG_HOME that has the administrator's Kafka login"
+                )
             spool.append(user, theirs, reserve=True)
 
 

@@ -14,7 +14,6 @@ from ..topics.errors import UserError
 from ..topics.settings import Settings
 
 TABLES = "sessions threads items calls events launches preambles drift dead_letters har".split()
-GROUPS = ("day", "user", "model", "repository", "branch", "client", "session", "purpose")
 # Where a command's function is, unless it is in `commands`.
 MODULES = {
     **dict.fromkeys(("pause", "resume", "flush"), "laptop"),
@@ -24,6 +23,13 @@ MODULES = {
 }
 # Commands whose module has `arguments(parser)` and `run(settings, args)`: that module, and what they do.
 APART = {
+    "usage": ("usage", "total tokens and cost"),
+    "sessions": ("sessions", "list the latest sessions, with their state"),
+    "search": ("search", "find text in any session"),
+    "prompts": ("prompts", "list, show or compare versions of system prompts and tool sets"),
+    "cache": ("cache", "list cache misses, with their cause and cost"),
+    "budgets": ("budgets", "show how much of each budget is spent"),
+    "completion": ("completion", "print a script that completes turnlog's commands in a shell"),
     "import": ("importing", "record the transcripts that Claude Code and Codex keep"),
     "hooks": ("hooks", "install or remove the hooks that report a session's state"),
     "task": ("task", "run, steer or interrupt a recorded Codex turn"),
@@ -31,6 +37,8 @@ APART = {
     "doctor": ("doctor", "check the clients and every part of turnlog, and say what to fix"),
     "export parquet": ("parquet", "keep a folder of Parquet files equal to the tables"),
     "analyst": ("analyst", "let a PostgreSQL role read everything but conversation text"),
+    "invite": ("invite", "make one laptop's credential for the team's Kafka"),
+    "revoke": ("revoke", "end a laptop's credential, or all of a user's"),
     "fixture": ("fixture", "write a session's structure, without its content, for a bug report"),
 }
 
@@ -74,7 +82,12 @@ def _module_of(command: str) -> ModuleType:
     return import_module(f".{APART[command][0]}", __package__)
 
 
-def _parser(wanted: Container[str]) -> argparse.ArgumentParser:
+def parser_for_completion() -> argparse.ArgumentParser:
+    """A shell completes one word at a time, so a command of two is left out."""
+    return _parser(APART, [name for name in APART if " " in name])
+
+
+def _parser(wanted: Container[str], left_out: Container[str] = ()) -> argparse.ArgumentParser:
     """Of the commands that are apart, only those that are wanted get their arguments."""
     parser = argparse.ArgumentParser(
         prog="turnlog", description="Records what coding agents say to model providers, and what it costs."
@@ -86,11 +99,6 @@ def _parser(wanted: Container[str]) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=about, description=about)
         if "user" in shared:
             added.add_argument("--user", help="only this user's rows")
-        if "time" in shared:
-            added.add_argument(
-                "--since", type=moment, metavar="TIME", help="an ISO date or time; UTC by default"
-            )
-            added.add_argument("--until", type=moment, metavar="TIME", help="the same, and not included")
         if "json" in shared:
             added.add_argument("--json", action="store_true", help="print JSON Lines")
         return added
@@ -101,13 +109,10 @@ def _parser(wanted: Container[str]) -> argparse.ArgumentParser:
     edge = command("edge", "run the edge alone, on loopback")
     edge.add_argument("--port", type=_number(0, 65535), default=8787, help="default: %(default)s")
     command("demo", "play a synthetic session through the edge and show it")
-    sessions = command("sessions", "list the latest sessions", "user", "time", "json")
-    sessions.add_argument("--limit", type=_number(1, 10**9), default=20, help="default: %(default)s")
     show = command("show", "print one session, turn by turn", "user", "json")
     show.add_argument("session", nargs="?", default="latest", help="an id, its start, or `latest`")
     show.add_argument("--full", action="store_true", help="add injected context and ids, and shorten nothing")
-    usage = command("usage", "total tokens and cost", "user", "time", "json")
-    usage.add_argument("--by", choices=GROUPS, default="day", help="default: the UTC day")
+    show.add_argument("--time-zone", "--tz", metavar="ZONE", help="such as Asia/Kolkata; default: UTC")
     context = command("context", "break one call's input down by message", "user", "json")
     context.add_argument("call", help="a response id, as `show --full` prints it")
     export = command("export", "print a table as JSON Lines, or the raw exchanges as HAR", "user")
@@ -133,6 +138,8 @@ def _parser(wanted: Container[str]) -> argparse.ArgumentParser:
     prices.add_argument("action", choices=["refresh"])
     prices.add_argument("--url", help="a mirror of the genai-prices table")
     for name, (_, about) in APART.items():
+        if name in left_out:
+            continue
         added = command(name, about)
         if name in wanted:
             _module_of(name).arguments(added)

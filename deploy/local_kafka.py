@@ -1,7 +1,7 @@
 """One Apache Kafka node, broker and controller in one, on loopback."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kafka_jars import KAFKA_VERSION, fetch_jars, find_java
@@ -18,12 +18,14 @@ JAVA_OPTIONS = [
     "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
     "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info",  # says when it has started
 ]
+QUICK_START = "-XX:TieredStopAtLevel=1"  # for a short life: Java compiles less
 
 
 class Kafka(Service):
     """`settings` override the broker's. Further listeners or key files among them need `docker=False`."""
 
     name = "Kafka"
+    java_options: Sequence[str] = ()
 
     def __init__(
         self, folder: Path, port: int, docker: bool = False, settings: Mapping[str, object] | None = None
@@ -40,10 +42,10 @@ class Kafka(Service):
         return "Kafka Server started" in server.output()
 
     def _as_process(self) -> Server:
-        java = [find_java(), *JAVA_OPTIONS, "-cp", str(fetch_jars() / "*")]
+        java = [find_java(), *JAVA_OPTIONS, *self.java_options, "-cp", str(fetch_jars() / "*")]
         self._write_properties(bind=LOOPBACK, data="data")
         if not (self.folder / "data" / "meta.properties").exists():
-            formatter = [*java, "kafka.tools.StorageTool", *FORMAT, PROPERTIES]
+            formatter = [*java, QUICK_START, "kafka.tools.StorageTool", *FORMAT, PROPERTIES]
             run("prepare Kafka's folder", formatter, cwd=self.folder)
         return Process([*java, "kafka.Kafka", PROPERTIES], self.folder / "server.log", cwd=self.folder)
 

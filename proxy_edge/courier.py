@@ -1,10 +1,11 @@
 """The shipper that stays behind while records wait for the broker.
 
 The lock keeps it to one for each home. The ticket names the one that is wanted: a courier leaves
-when its ticket is replaced, as after a change of broker, or is deleted along with the home.
+when its ticket is replaced, as after a change of broker or login, or is deleted along with the home.
 """
 
 import contextlib
+import hashlib
 import os
 import sqlite3
 import sys
@@ -22,12 +23,18 @@ POLL_S = 0.5
 
 def leave_behind(settings: Settings) -> bool:
     """Sees that a courier runs for these settings. False if none can be started."""
+    access = [
+        getattr(settings, name) for name in ("kafka_tls", "kafka_ca", "kafka_username", "kafka_password")
+    ]
+    access += [settings.kafka_mechanism, settings.invitation and settings.invitation.id]
     target = f"{settings.kafka} {settings.topic_prefix} "
+    login = hashlib.sha256(repr(access).encode()).hexdigest()  # in the file alone: arguments are public
     try:
-        if not (_ticket(settings).startswith(target) and is_running(settings)):
+        held = _ticket(settings)
+        if not (held.startswith(target) and held.endswith(login) and is_running(settings)):
             ticket = target + os.urandom(8).hex()
             settings.private_file(LOCK)
-            settings.private_file(TICKET).write_text(ticket, "utf-8")
+            settings.private_file(TICKET).write_text(f"{ticket} {login}", "utf-8")
             detach(settings, "turnlog.proxy_edge.courier", ticket)
     except OSError:
         return False
@@ -51,7 +58,7 @@ def _ticket(settings: Settings) -> str:
 
 def _serve(settings: Settings, ticket: str) -> None:
     def wanted() -> bool:
-        if _ticket(settings) != ticket:
+        if not _ticket(settings).startswith(ticket):
             return False
         try:
             return bool(waiting(settings, "team") or gaps.report(settings))

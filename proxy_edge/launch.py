@@ -38,7 +38,7 @@ def launch(settings: Settings, client: Literal["claude", "codex", "run"], argv: 
         listener = _listen(0)
         port = listener.getsockname()[1]
         planners = {"claude": claude.plan, "codex": codex.plan, "run": partial(_plan_command, program)}
-        environ = inherited_environ()
+        environ = settings.for_agents(inherited_environ())
         try:
             plan = planners[client](arguments, environ, port)
         except (OSError, RuntimeError) as error:  # a deleted working directory, or no home folder

@@ -42,6 +42,7 @@ TOKENS = (
     ("docker-token", rb"dckr_[po]at_", rb"[\w-]{20,}"),
     ("slack-token", rb"x(?:ox[abeprs]|app)-", rb"\d[\w-]{18,}"),
     ("stripe-key", rb"sk_(?:live|test)_|rk_(?:live|test)_|whsec_", rb"[A-Za-z0-9]{20,}"),
+    ("turnlog-invitation", rb"turnlog-invitation-", rb"\d\.[\w-]{20,}"),
     ("sendgrid-key", rb"SG\.", rb"[\w-]{22}\.[\w-]{40,}"),
     ("private-key", rb"AGE-SECRET-KEY-1", rb"[A-Z0-9]{50,}"),
     ("jwt", rb"eyJ", rb"(?<![_-]eyJ)[\w-]{17,}+\.eyJ[\w-]{4,}+\.[\w-]{10,}"),

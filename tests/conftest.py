@@ -9,6 +9,7 @@ pytest.register_assert_rewrite("harness", "team")
 
 from harness import Turnlog  # noqa: E402
 from local_cluster import LocalCluster  # noqa: E402
+from secured import SecuredKafka, SecuredTeam  # noqa: E402
 from team import Team  # noqa: E402
 
 # A shell's background job ignores Ctrl-C, and the programs under test would inherit that.
@@ -71,6 +72,23 @@ def team(idle_team):
     """A team with one running worker."""
     idle_team.start_worker()
     return idle_team
+
+
+@pytest.fixture(scope="session")
+def secured_kafka(tmp_path_factory):
+    """The deployment's broker, with TLS, SCRAM and ACLs. All tests that need those share it."""
+    folder = tmp_path_factory.mktemp("secured")
+    with SecuredKafka(folder) as broker:
+        yield broker
+        broker.kill()  # a clean stop takes seconds
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def secured_team(tmp_path, secured_kafka, database_url):
+    """A team on that broker, with its topics and no worker yet: `admin`, `invite(user)`, `invited(user)`."""
+    with SecuredTeam(tmp_path / "team", secured_kafka, database_url) as team:
+        yield team
 
 
 @pytest.fixture(params=["embedded", "team"])

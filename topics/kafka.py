@@ -84,6 +84,12 @@ class Publisher:
             raise TopicAuthorizationFailedError(name) if refused else UnknownTopicOrPartitionError(name)
         return len(partitions)
 
+    async def sees(self, topic: AnyTopic) -> bool:
+        """Asks for all topics: some brokers create one that is asked for by name."""
+        return (
+            topic_name(self._settings, topic) in (await self._producer.client.fetch_all_metadata()).topics()
+        )
+
     async def publish(self, messages: Iterable[Outgoing]) -> None:
         """Returns once the broker holds every message."""
         deliveries = [
@@ -104,6 +110,14 @@ class Inspector:
         self.reader = AIOKafkaConsumer(
             **connection(settings), auto_offset_reset="earliest", fetch_max_wait_ms=50
         )
+
+    async def start(self) -> None:
+        await self.admin.start()
+        await self.reader.start()
+
+    async def stop(self) -> None:
+        await self.admin.close()
+        await self.reader.stop()
 
     async def spans(self, topic: AnyTopic) -> dict[TopicPartition, range]:
         """The offsets that each partition holds."""
@@ -138,14 +152,26 @@ def remaining(spans: dict[TopicPartition, range], done: dict[Any, int]) -> int:
 async def inspecting(settings: Settings) -> AsyncIterator[Inspector]:
     inspector = Inspector(settings)
     try:
-        await inspector.admin.start()
-        await inspector.reader.start()
+        await inspector.start()
         yield inspector
     except KafkaError as error:
         raise await security.explained(settings, error) from error
     finally:
-        await inspector.admin.close()
-        await inspector.reader.stop()
+        await inspector.stop()
+
+
+@contextlib.asynccontextmanager
+async def publishing(settings: Settings) -> AsyncIterator[Publisher]:
+    publisher = Publisher(settings)
+    try:
+        await publisher.start()
+        yield publisher
+    except KafkaError as error:
+        raise await security.explained(settings, error) from error
+    else:
+        await publisher.stop()
+    finally:
+        await publisher.abandon()
 
 
 def listening(settings: Settings, group: str, *topics: Topic) -> AIOKafkaConsumer:
