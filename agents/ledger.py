@@ -6,16 +6,18 @@ nothing tells them apart: not their own ids, their responses, or a compaction be
 matched once, so a prompt that was typed twice stays two.
 """
 
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from dataclasses import dataclass, field
+from datetime import datetime
+from itertools import chain
 from typing import NamedTuple
 
 from ..topics.rows import Source
 from .conversation import Event
 from .facets import outranks
 from .ids import row_id, unique
-from .tree import LANDMARKS, MAX_TWINS
+from .tree import LANDMARKS, MAX_TWINS, OUTPUT
 
 STEP = 1_000_000  # between positions, so that what only the later source saw fits in between
 NEAR = 2  # landmarks. The sources can differ by this much in where they put a summary or a note
@@ -31,6 +33,7 @@ class Entry:
     number: int  # of landmarks that its first source had entered before it
     own_id: str | None
     response: str | None
+    turn: str | None
     matched: bool = False
 
 
@@ -46,6 +49,19 @@ class Side:
     met: int | None = None  # the other's number for the last landmark that both have
 
 
+class Evidence(NamedTuple):
+    """Where an event was seen."""
+
+    source: Source
+    record_id: str
+    at: datetime
+    turn: str | None = None  # the client's id of it
+    call_id: str | None = None  # the row of the call that wrote it
+    response_id: str | None = None
+    broken: bool = False  # that response did not end well, so the client may have dropped it
+    overtaken: bool = False  # a summary may follow at once, which the wire shows before it
+
+
 class Placed(NamedTuple):
     id: str
     position: int
@@ -59,23 +75,32 @@ class Ledger:
         self._wire, self._transcript = Side(), Side()
         self._entries: dict[str, Entry] = {}
         self._summaries: list[int] = []
+        self._awaited: list[int] = []  # positions of what the wire has, and a transcript is sure to have too
+        self._own_from: int | None = None  # the position of the first output that the wire saw written
+        self._is_fork = False
         self._inserted: set[int] = set()
 
     def has(self, source: Source) -> bool:
         return bool(self._sides(source)[0].entries)
 
+    def begins_as_copy(self) -> None:
+        """Its transcript passes over what it inherited, some of which the wire may have entered here."""
+        self._is_fork = True
+        self._awaited = [each for each in self._awaited if self._own_from and each >= self._own_from]
+
     def shared_id(self, source: Source, own: str | None) -> str | None:
         entry = self._sides(source)[0].entries.get(own or "")
         return entry.id if entry else own
 
-    def enter(self, source: Source, event: Event, response: str | None) -> Placed:
-        mine, other = self._sides(source)
+    def enter(self, event: Event, evidence: Evidence) -> Placed:
+        source = evidence.source
+        mine = self._sides(source)[0]
         writer = "replay" if event.recovered else source
         parent_id = self.shared_id(source, event.parent_id)
         after = parent.position if (parent := self._entries.get(parent_id or "")) else 0
-        entry = mine.entries.get(event.id) or self._match(mine, other, event, response)
+        entry = mine.entries.get(event.id) or self._match(event, evidence)
         if is_new := entry is None:
-            entry = self._add(source, event, response, after)
+            entry = self._add(event, evidence, after)
             entry.parent_id, entry.writer = parent_id, writer
         if wins := not outranks("conversation", entry.writer, writer):
             entry.writer = writer
@@ -97,10 +122,11 @@ class Ledger:
     def _sides(self, source: Source) -> tuple[Side, Side]:
         return (self._wire, self._transcript) if source == "wire" else (self._transcript, self._wire)
 
-    def _match(self, mine: Side, other: Side, event: Event, response: str | None) -> Entry | None:
+    def _match(self, event: Event, evidence: Evidence) -> Entry | None:
+        (mine, other), response = self._sides(evidence.source), evidence.response_id
         if not other.entries:
             return None
-        block, own_id = event.block, _own_id(event)
+        block, own_id, turn = event.block, _own_id(event), _turn(event, evidence)
         for key in _keys(event, response):
             equal = other.unmatched.get(key, [])
             equal[:MAX_TWINS] = [entry for entry in equal[:MAX_TWINS] if not entry.matched]
@@ -108,44 +134,57 @@ class Ledger:
                 entry
                 for entry in equal[:MAX_TWINS] + equal[MAX_TWINS:][-MAX_TWINS:]
                 if not (entry.matched or _differ(entry.own_id, own_id) or _differ(entry.response, response))
+                and not (block.kind in OUTPUT and _differ(entry.turn, turn))
                 and (key == block.key or "partial" in (block.kind, entry.kind))
             ]
-            certain = (
-                entry
-                for entry in possible
-                if entry.id == event.id or (own_id and entry.own_id) or (response and entry.response)
+            certain = chain(
+                (it for it in possible if (own_id and it.own_id) or (response and it.response)),
+                (it for it in possible if block.kind in LANDMARKS and turn and it.turn == turn),
+                (it for it in possible if it.id == event.id),
             )
             # Nearest first, and what lies ahead before what was passed.
             likely = sorted(
                 possible, key=lambda it: (it.position < mine.cursor, abs(it.position - mine.cursor))
             )
             if entry := next(certain, None) or next(
-                (it for it in likely if self._is_in_reach(mine, it)), None
+                (it for it in likely if self._is_in_reach(it, evidence)), None
             ):
                 entry.matched = True
+                if self._awaited[(index := bisect_left(self._awaited, entry.position)) : index + 1] == [
+                    entry.position
+                ]:
+                    del self._awaited[index]
                 if block.kind in LANDMARKS:
                     mine.met, other.met = entry.number + 1, max(other.met or 0, mine.landmarks + 1)
                 return entry
         return None
 
-    def _is_in_reach(self, mine: Side, entry: Entry) -> bool:
+    def _is_in_reach(self, entry: Entry, evidence: Evidence) -> bool:
+        """For equal content that has no id. The wire can skip any part of a thread, and a transcript none."""
+        mine = self._sides(evidence.source)[0]
+        if evidence.source == "transcript" and entry.position > mine.cursor:
+            first = bisect_right(self._awaited, mine.cursor)
+            skipped = self._awaited[first : min(first + 2, bisect_left(self._awaited, entry.position))]
+            return not skipped or (evidence.overtaken and len(skipped) == 1 and skipped[0] in self._summaries)
         if entry.kind not in LANDMARKS:
             return abs(entry.number - (mine.met or 0)) <= NEAR
         window, own = (bisect_right(self._summaries, at) for at in (entry.position, mine.cursor))
         return window == own or (mine.met is not None and abs(entry.number - mine.met) <= NEAR)
 
-    def _add(self, source: Source, event: Event, response: str | None, after: int) -> Entry:
+    def _add(self, event: Event, evidence: Evidence, after: int) -> Entry:
+        source, response, turn = evidence.source, evidence.response_id, _turn(event, evidence)
         (mine, other), kind = self._sides(source), event.block.kind
         position = max(mine.cursor, after) + 1
-        # A transcript leaves out no summary, so one that it lacks comes after all that it has.
-        if other.reach < position or (kind, source) == ("summary", "wire"):
+        # What happened off the wire is in a transcript. If that lacks it, it has not been read so far yet.
+        off_wire = source == "wire" and (kind == "summary" or (kind in LANDMARKS and event.recovered))
+        if other.reach < position or off_wire:
             position = (max(mine.cursor, other.cursor) // STEP + 1) * STEP
         else:
             while position in self._inserted or not position % STEP:
                 position += 1
             self._inserted.add(position)
         item_id = row_id(event.id, source) if event.id in self._entries else event.id
-        entry = Entry(item_id, position, None, source, kind, mine.landmarks, _own_id(event), response)
+        entry = Entry(item_id, position, None, source, kind, mine.landmarks, _own_id(event), response, turn)
         self._entries[item_id] = entry
         for key in _keys(event, response):
             mine.unmatched[key].append(entry)
@@ -153,6 +192,10 @@ class Ledger:
             mine.reach = position
         if kind == "summary":
             insort(self._summaries, position)
+        if source == "wire" and kind in ("assistant", "tool_call", "summary") and not evidence.broken:
+            self._own_from = self._own_from or (position if evidence.call_id else None)
+            if self._own_from or not self._is_fork:
+                insort(self._awaited, position)
         return entry
 
 
@@ -165,6 +208,10 @@ def _keys(event: Event, response: str | None) -> list[str]:
 def _own_id(event: Event) -> str | None:
     block = event.block
     return block.key if block.kind in ("summary", "reasoning") else block.id or unique(block.call_id)
+
+
+def _turn(event: Event, evidence: Evidence) -> str | None:
+    return None if event.recovered else evidence.turn
 
 
 def _differ(one: str | None, other: str | None) -> bool:

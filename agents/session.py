@@ -245,11 +245,11 @@ class SessionFold:
     def _turn(self, call: Call, who: Identity, strand: Strand, response: Response) -> None:
         """Stores what the thread has just read, and the response."""
         conversation, exchange, call.thread_id = strand.conversation, who.exchange, strand.row.id
-        asked = self._threads.store(strand, call, exchange.started_at, written=False)
+        asked = self._threads.store(strand, call, exchange.started_at, False, who.attempt.turn_id)
         witness = _witness(exchange)
         if who.purpose == "turn":
             conversation.write(response.blocks, who.attempt, response.status)
-            self._threads.store(strand, call, exchange.ended_at, written=True)
+            self._threads.store(strand, call, exchange.ended_at, True, who.attempt.turn_id)
         else:  # a compaction's answer is stored when it comes back as a summary
             self._threads.compacting(strand)
         if strand.row.kind == "main":

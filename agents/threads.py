@@ -11,7 +11,7 @@ from .calls import milliseconds
 from .conversation import Conversation, Event, kept_anchor
 from .identity import Identity
 from .ids import row_id, unique
-from .ledger import Ledger
+from .ledger import Evidence, Ledger
 from .links import Agent, Links, Start
 from .tree import MAX_TWINS
 from .wire.model import Block, Response
@@ -28,16 +28,6 @@ class OpenCall(NamedTuple):
     at: datetime
 
 
-class Evidence(NamedTuple):
-    """Where some events were seen."""
-
-    source: Source
-    record_id: str
-    at: datetime
-    call_id: str | None = None  # the row of the call that wrote them
-    response_id: str | None = None
-
-
 @dataclass
 class Strand:
     """A thread, and what its later rows need to know."""
@@ -47,7 +37,7 @@ class Strand:
     ledger: Ledger = field(default_factory=Ledger)
     open_calls: dict[tuple[Source, str | None], OpenCall] = field(default_factory=dict)
     responses: int = 0  # that a source has named
-    kept: tuple[str, str] | None = None  # the anchor and the item id of its last answer
+    kept: dict[Source, tuple[str, str]] = field(default_factory=dict)  # its last answer: anchor and item id
 
 
 class Threads:
@@ -147,8 +137,11 @@ class Threads:
         """Prepares for the summary, which may come with no sign of its thread, or in a fork."""
         if strand.row.kind == "subagent":
             self._compacting.append(strand)
-        if strand.kept:
-            self.anchor(strand, *strand.kept)
+        self.keep_answer(strand, "wire")
+
+    def keep_answer(self, strand: Strand, source: Source) -> None:
+        if kept := strand.kept.get(source):
+            self.anchor(strand, *kept)
 
     def _id(self, key: str) -> str:
         return row_id(self._user, self._session, key)
@@ -173,12 +166,13 @@ class Threads:
                 strand, parent_thread_id=start.thread_id, parent_item_id=start.item_id, agent_type=agent_type
             )
 
-    def store(self, strand: Strand, call: Call, at: datetime, written: bool) -> list[Event]:
+    def store(
+        self, strand: Strand, call: Call, at: datetime, written: bool, turn: str | None = None
+    ) -> list[Event]:
         """Emits the thread's new events on the wire, which are from the call's response if `written`."""
         events, strand.conversation.events = strand.conversation.events, []
-        evidence = Evidence(
-            "wire", call.record_id, at, *((call.id, unique(call.response_id)) if written else ())
-        )
+        wrote = (call.id, unique(call.response_id), call.status != "completed") if written else ()
+        evidence = Evidence("wire", call.record_id, at, turn, *wrote)
         items = [self.enter(strand, event, evidence) for event in events]
         if items and evidence.response_id:
             self.anchor(strand, evidence.response_id, items[-1].id)
@@ -187,7 +181,7 @@ class Threads:
     def enter(self, strand: Strand, event: Event, evidence: Evidence) -> Item:
         """Emits the event's row, unless a better source has written it."""
         block, thread_id, at = event.block, strand.row.id, evidence.at
-        placed = strand.ledger.enter(evidence.source, event, evidence.response_id)
+        placed = strand.ledger.enter(event, evidence)
         kind = "task" if (block.kind, strand.row.kind) == ("prompt", "subagent") else block.kind
         item = Item(
             user_id=self._user,
@@ -230,7 +224,7 @@ class Threads:
             self._owners[block.key] = strand
             self._compacting = [each for each in self._compacting if each is not strand]
         elif kind == "assistant":
-            strand.kept = kept_anchor(block), item.id
+            strand.kept[evidence.source] = kept_anchor(block), item.id
         self._emit(item) if placed.wins else self._refuse()
         for anchor in event.anchors:
             self.anchor(strand, anchor, item.id)

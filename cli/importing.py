@@ -3,8 +3,11 @@
 import contextlib
 import sys
 import time
+import zlib
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 from ..proxy_edge.spool import waiting
 from ..sources import transcript_files as files
@@ -21,6 +24,7 @@ from .output import plural
 # A user's records share a partition. At this pace a worker keeps up, so live ones do not wait.
 TEAM_BYTES_PER_S = 8 * 2**20
 POLL_S = 1
+LONGEST_SCAN_GAP_S = 30
 SCAN_SHARE = 0.01  # of a watcher's time, for looking through all files. Recent ones are polled
 
 
@@ -38,9 +42,9 @@ def run(settings: Settings, args: Namespace) -> int:
         raise UserError(f"there is no file or folder {str(args.path)!r}")
     roots = [args.path.expanduser()] if args.path else files.usual_folders()
     since = args.since.timestamp() * 1e9 if args.since else 0
-    with contextlib.closing(Importer(settings, Delivery(settings, args.watch), args.again)) as importer:
-        if args.watch:
-            _watch(settings, importer, roots, since)
+    if args.watch:
+        _watch(settings, roots, since, args.again)
+    with contextlib.closing(Importer(settings, Delivery(settings, False), args.again)) as importer:
         report, found = _scan(importer, roots, since)
         known = importer.transcripts(found)
     update_cxdb(settings)
@@ -115,31 +119,40 @@ def _scan(
     return report, found
 
 
-def _watch(settings: Settings, importer: Importer, roots: list[Path], since: float) -> None:
-    import xxhash
-
-    lock = settings.private_file(f"watch-{xxhash.xxh32_hexdigest(ascii(roots).encode())}.lock")
-    told: set[str] = set()
-    recent: list[str] = []
-    scan_at = 0.0
+def _watch(settings: Settings, roots: list[Path], since: float, again: bool) -> NoReturn:
+    lock = settings.private_file(f"watch-{zlib.crc32(ascii(roots).encode()):08x}.lock")
     try:
         with sqlite.exclusive(lock, 0):
             output.lines([f"Watching {', '.join(map(str, roots))}. Ctrl-C stops it."])
-            while True:
-                if time.monotonic() < scan_at:
-                    importer.take(importer.changed(filter(None, map(files.look, recent))), report := Report())
-                else:
-                    began = time.process_time()
-                    report, found = _scan(importer, roots, since, quiet=bool(scan_at))
-                    lately = max(since, (time.time() - SILENCE.total_seconds()) * 1e9)
-                    recent = [path for path, each in found.items() if each.modified >= lately]
-                    spent = 0 if report.files else time.process_time() - began
-                    scan_at = time.monotonic() + min(30, spent / SCAN_SHARE)
-                _complain([problem for problem in report.problems if problem not in told])
-                told.update(report.problems)
-                time.sleep(POLL_S)
+            while True:  # a new exclusion must hold from the next line on
+                config, settings = files.look(str(settings.config_file)), Settings()
+                with contextlib.closing(Importer(settings, Delivery(settings, True), again)) as importer:
+                    for _ in _passes(importer, roots, since):
+                        time.sleep(POLL_S)
+                        if files.look(str(settings.config_file)) != config:
+                            break
+                again = False
     except sqlite.Busy:
         raise UserError("another `turnlog import --watch` is watching these files") from None
+
+
+def _passes(importer: Importer, roots: list[Path], since: float) -> Iterator[None]:
+    told: set[str] = set()
+    recent: list[str] = []
+    scan_at = 0.0
+    while True:
+        if time.monotonic() < scan_at:
+            importer.take(importer.changed(filter(None, map(files.look, recent))), report := Report())
+        else:
+            began = time.process_time()
+            report, found = _scan(importer, roots, since, quiet=bool(scan_at))
+            lately = max(since, (time.time() - SILENCE.total_seconds()) * 1e9)
+            recent = [path for path, each in found.items() if each.modified >= lately]
+            spent = 0 if report.files else time.process_time() - began
+            scan_at = time.monotonic() + min(LONGEST_SCAN_GAP_S, spent / SCAN_SHARE)
+        _complain([problem for problem in report.problems if problem not in told])
+        told.update(report.problems)
+        yield
 
 
 def _complain(problems: list[str]) -> None:

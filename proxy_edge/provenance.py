@@ -28,7 +28,8 @@ def look_around(
     with contextlib.suppress(OSError, ValueError):
         host = socket.gethostname()
     with contextlib.suppress(OSError, ValueError):
-        if shared := ask("rev-parse", "--git-common-dir"):  # the same for every worktree
+        # The same for every worktree. A transcript's directory can be unknown, or gone.
+        if os.path.isdir(directory) and (shared := ask("rev-parse", "--git-common-dir")):
             root = str(main_worktree(Path(os.path.realpath(Path(directory, shared)))))
             branch = ask("branch", "--show-current")
             if names := ask("remote").split():

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ..proxy_edge.usage_only import Shape, keep, numbers, words
-from ..topics.jsontext import as_object, dig, loads, objects
+from ..topics.jsontext import as_object, dig, loads, objects, pruned
 from ..topics.records import Client
 
 Json = dict[str, Any]
+
+DEEPEST = 200  # so that a line that can be read here can be read in a worker too
 
 CLAUDE_UNUSED = frozenset(
     """api-request-blob atis-latch call-started declined-call cost-state file-history-snapshot
@@ -67,7 +69,8 @@ class Dialect(NamedTuple):
 
 def parsed(line: bytes) -> Json | None:
     try:
-        return as_object(loads(line)) or None
+        fields = as_object(loads(line))
+        return (pruned(fields, DEEPEST) if line.count(b"[") + line.count(b"{") > DEEPEST else fields) or None
     except (ValueError, RecursionError):
         return None
 

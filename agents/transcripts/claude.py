@@ -273,7 +273,9 @@ def _is_said(row: Json) -> bool:
 
 
 def _is_typed(thread: Thread, block: Block, typed: bool) -> bool:
-    return typed and not (thread.note and injected.is_expansion(block.text, thread.note, adjacent=block.text[:1] == "/"))
+    return typed and not (
+        thread.note and injected.is_expansion(block.text, thread.note, adjacent=block.text[:1] == "/")
+    )
 
 
 def _is_tool_traffic(row: Json) -> bool:

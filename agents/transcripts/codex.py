@@ -10,13 +10,12 @@ from ...topics.jsontext import as_object, dig, dumps, objects
 from ...topics.rows import Call, Item
 from ..ids import content_key
 from ..repositories import repository_name
-from ..tree import LANDMARKS, OUTPUT, Place
+from ..tree import LANDMARKS, Place
 from ..wire import injected, responses
 from ..wire.model import Block, Json, Response, count, string
 from ..wire.openai_usage import read_usage
-from .scribe import Asked, Desk, Page, Scribe
+from .scribe import WRITTEN, Asked, Desk, Page, Scribe
 
-WRITTEN = OUTPUT | {"reasoning", "server_tool"}
 COUNTS = (
     *("input_tokens", "cached_input_tokens", "cache_write_input_tokens"),
     *("output_tokens", "reasoning_output_tokens"),
@@ -47,6 +46,7 @@ class Output:
 class Thread:
     scribe: Scribe
     id: str
+    instructions: str | None = None  # their key. Some models get them again as a message
     model: str | None = None
     tier: str | None = None
     output: Output | None = None
@@ -70,6 +70,8 @@ class Codex:
         self._desk = desk
         self.seen: set[str] = set()
         self._threads: dict[str | None, Thread] = {}
+        self._latest: dict[str, str] = {}  # these two are times, by file
+        self._known_until: dict[str, str] = {}
 
     def read(self, page: Page, lines: list[Json]) -> None:
         agent = page.record.thread
@@ -79,11 +81,8 @@ class Codex:
         thread.scribe.page = page
         for line in lines:
             payload, kind = as_object(line.get("payload")), string(line.get("type"))
-            name = line.get("ordinal") or payload.get("call_id") or payload.get("id") or dumps(payload)
-            key = content_key(page.record.file, f"{line.get('timestamp')} {payload.get('type')} {name}")
-            if key in self.seen:
+            if not (key := self._if_new(page.record.file, line, payload)):
                 continue
-            self.seen.add(key)
             thread.scribe.tick(line.get("timestamp"))
             if kind == "event_msg":
                 kind = string(payload.get("type"))
@@ -94,6 +93,18 @@ class Codex:
             else:
                 self._desk.drift(f"rollout line {kind}")
         thread.scribe.finish()
+
+    def _if_new(self, file: str, line: Json, payload: Json) -> str | None:
+        """The line's key. A file that begins again was rewritten, and its old lines may look different."""
+        at, kind = string(line.get("timestamp")), f"{line.get('type')} {payload.get('type')}"
+        key = content_key(file, at, kind, dumps(payload.get("call_id") or payload.get("id") or payload))
+        if key in self.seen and line.get("type") == "session_meta":
+            self._known_until[file] = self._latest[file]
+        if key in self.seen or (at and at < self._known_until.get(file, "")):
+            return None
+        self.seen.add(key)
+        self._latest[file] = at or self._latest.get(file, "")
+        return key
 
     def _header(self, thread: Thread, header: Json) -> None:
         scribe, setting = thread.scribe, thread.scribe.setting
@@ -106,6 +117,7 @@ class Codex:
         setting.repository = repository_name(string(dig(header, "git", "repository_url"))) or None
         instructions = dig(header, "base_instructions", "text") or header.get("instructions")
         setting.preambles = self._desk.shelf.update({"instructions": instructions}).over(setting.preambles)
+        thread.instructions = Block("system", string(instructions)).key
         thread.own_from = count(header.get("subagent_history_start_ordinal")) or None
         if not scribe.agent and (origin := string(header.get("forked_from_id"))):
             scribe.observe("forked_from", origin)
@@ -123,14 +135,14 @@ class Codex:
             conversation.tip, thread.turns = place, thread.turns[:turns]
         else:
             found = thread.scribe.page.find(keys)
-            conversation.pass_over(None, next(filter(None, map(found.get, keys)), None))
+            thread.scribe.inherit(None, next(filter(None, map(found.get, keys)), None))
 
     def _end_copy(self, thread: Thread) -> None:
         scribe, thread.copied_at = thread.scribe, None
         found = scribe.page.find(list(thread.marks)) if thread.marks else {}
         origins = (found[key] for key in reversed(thread.marks) if key in found)
         own = scribe.conversation.root.id
-        scribe.conversation.pass_over(None, next((it for it in origins if it.thread_id != own), None))
+        scribe.inherit(None, next((it for it in origins if it.thread_id != own), None))
 
     def _item(self, thread: Thread, item: Json) -> None:
         item = {name: value for name, value in item.items() if name not in ("ordinal", "line")}
@@ -164,8 +176,7 @@ class Codex:
             thread.output.items.append(row)
 
     def _is_preamble(self, thread: Thread, block: Block) -> bool:
-        preambles = thread.scribe.setting.preambles
-        return preambles.system.size == len(block.text) and preambles.tools.id is not None
+        return block.key == thread.instructions and thread.scribe.setting.preambles.tools.id is not None
 
     def _settings(self, thread: Thread, payload: Json) -> None:
         settings = as_object(payload.get("thread_settings")) or payload
@@ -225,8 +236,9 @@ class Codex:
         if summaries or text:
             self._block(thread, summaries[-1] if summaries else Block("summary", text), event)
 
-    def _turn_started(self, thread: Thread, _: Json) -> None:
+    def _turn_started(self, thread: Thread, event: Json) -> None:
         thread.scribe.working, thread.output, thread.billed = True, None, None
+        thread.scribe.turn = string(event.get("turn_id")) or None
 
     def _turn_ended(self, thread: Thread, event: Json) -> None:
         scribe = thread.scribe

@@ -16,15 +16,17 @@ from ..calls import FREE_DEPTH, call_id, milliseconds
 from ..conversation import Conversation, Find
 from ..facets import Witness
 from ..ids import row_id, unique
+from ..ledger import Evidence
 from ..links import Agent
 from ..overview import Overview, shortened
 from ..preambles import Preambles, Shelf
 from ..repositories import place_in
-from ..threads import Evidence, Strand, Threads
+from ..threads import Strand, Threads
 from ..tree import LANDMARKS, OUTPUT
 from ..wire.model import Block, Drift, Response
 
 _MOMENT = TypeAdapter(Moment)
+WRITTEN = OUTPUT | {"reasoning", "server_tool"}
 FAMILIES = {"claude-code": "anthropic", "codex": "responses"}
 
 
@@ -80,6 +82,7 @@ class Scribe:
         self.conversation = Conversation(desk.threads.id_of(agent_id))
         self.now = self.before = page.record.started_at  # the times of this line and of the one before
         self.working: bool | None = None
+        self.turn: str | None = None
         self.strand: Strand | None = None
         # Clients write notes for threads that never make a request. So rows wait for the first sign of one.
         self._held: list[tuple[conversation.Event, Evidence]] = []
@@ -87,6 +90,7 @@ class Scribe:
         self._unanswered: set[str | None] = set()
         self._first_at: datetime | None = None
         self._lines = 0
+        self._has_inherited = False
 
     def tick(self, timestamp: Any) -> None:
         """Moves on to the next line."""
@@ -104,9 +108,10 @@ class Scribe:
     def has_begun(self) -> bool:
         return self.strand is not None or any(event.block.kind in LANDMARKS for event, _ in self._held)
 
-    def inherit(self, block: Block, origin: Anchor | None) -> None:
+    def inherit(self, block: Block | None, origin: Anchor | None) -> None:
         """Passes over something that was copied from another thread."""
         self._held.clear()
+        self._has_inherited = True
         self.conversation.pass_over(block, origin)
 
     def add(self, block: Block, response_id: str | None = None, *anchors: str) -> Item | None:
@@ -122,14 +127,22 @@ class Scribe:
             self._unanswered.remove(block.call_id)
         elif block.kind in ("prompt", "task") or (block.kind, block.name) == ("context", "skill"):
             self._task = self._task or block
-        elif block.kind == "summary" and self.strand and self.strand.kept:
-            self.desk.threads.anchor(self.strand, *self.strand.kept)
+        elif block.kind == "summary" and self.strand:
+            self.desk.threads.keep_answer(self.strand, "transcript")
         event = self.conversation.append(block)
         event = event._replace(anchors=event.anchors + anchors) if anchors else event
         named = unique(response_id)
         written_by = named and call_id(self.desk.user, named)
-        self._held.append((event, Evidence("transcript", self.page.id, self.now, written_by, named)))
-        if self.strand or block.kind in (OUTPUT | {"reasoning"} if self.agent else LANDMARKS):
+        self._held.append(
+            (event, Evidence("transcript", self.page.id, self.now, self.turn, written_by, named))
+        )
+        # A prompt waits for the next landmark, which tells where the wire would have it.
+        waits = block.kind == "prompt" or (
+            block.kind in ("context", "attachment") and self._is_holding_prompt()
+        )
+        if waits and not self.agent:
+            return None
+        if self.strand or block.kind in WRITTEN or (block.kind in LANDMARKS and not self.agent):
             return self.open(named)
         return None
 
@@ -146,8 +159,12 @@ class Scribe:
             if (origin := self.conversation.origin) and not self.strand.row.parent_item_id:
                 threads.revise(self.strand, parent_thread_id=origin.thread_id, parent_item_id=origin.item_id)
                 self.observe("forked_from", origin.session_id)
+        if self._has_inherited:
+            self.strand.ledger.begins_as_copy()
+            self._has_inherited = False
+        last = self._held[-1][0].block.kind if self._held else None
         for event, evidence in self._held:
-            item = threads.enter(self.strand, event, evidence)
+            item = threads.enter(self.strand, event, evidence._replace(overtaken=last not in WRITTEN))
             if item.kind == "prompt":
                 self.desk.overview.prompted(self._witness, [event.block])
         self._held.clear()
@@ -233,6 +250,8 @@ class Scribe:
 
     def finish(self) -> None:
         """At the end of a record: what its lines have shown of the session."""
+        if not self.agent and self._is_holding_prompt():
+            self.open()
         if not self.strand or not self._first_at or self.purpose != "turn":
             return
         overview, witness = self.desk.overview, self._witness
@@ -245,6 +264,9 @@ class Scribe:
             overview.works_at(witness, Workplace(**self._workplace()))
             self.observe("originator", self.setting.originator)
             self.observe("state", "running" if self.working else "idle")
+
+    def _is_holding_prompt(self) -> bool:
+        return any(event.block.kind == "prompt" for event, _ in self._held)
 
     @property
     def _witness(self) -> Witness:
