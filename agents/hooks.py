@@ -88,7 +88,7 @@ def _meaning(signal: Signal, payload: Json) -> Meaning:
             return MEANINGS["PostCompact"]._replace(state="idle")
         case "PostToolUseFailure", {"is_interrupt": True}:
             return MEANINGS["Interrupt"]
-        case "Notification", {"notification_type": "idle_prompt"}:  # an interrupt fires no Stop
+        case "Notification", {"notification_type": "idle_prompt"}:  # with no Stop before it
             return MEANINGS["Interrupt"] if payload.get("in_turn") else Meaning(None, "idle", True)
         case "SubagentStop", {"agent_type": ""}:  # one of Claude Code's side requests, which never started
             return Meaning(None, "idle", True)

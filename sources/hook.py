@@ -32,9 +32,25 @@ def main(client: str, event: str, home: str, pid: str = "") -> None:
         return
     import json
 
-    if payload := digest(json.loads(data.decode("utf-8-sig", "replace")), home):
-        pid = (client == "claude-code" and os.environ.get("CLAUDE_PID")) or pid
-        _hand_over(json.dumps({"client": client, "at": at, "pid": pid, "payload": payload}).encode(), home)
+    given = json.loads(data.decode("utf-8-sig", "replace"))
+    if not (payload := digest(given, home)):
+        return
+    message = {"client": client, "at": at, "pid": pid, "payload": payload}
+    if client == "claude-code":
+        message["pid"] = os.environ.get("CLAUDE_PID") or pid
+        kind = {"UserPromptSubmit": TURN, "PermissionRequest": APPROVAL}.get(event)
+        # A turn that no prompt began has nobody watching it yet.
+        if kind and "agent_id" not in payload and not (kind == APPROVAL and payload["in_turn"]):
+            message["watch"] = _watch(given.get("transcript_path"), _Note(home, kind, payload).path)
+    _hand_over(json.dumps(message).encode(), home)
+
+
+def _watch(transcript: object, note: str) -> tuple[str, int, str, int] | None:
+    """Where `hook_interrupt` starts from."""
+    if not isinstance(transcript, str) or not os.path.exists(note):
+        return None
+    size = os.path.getsize(transcript) if os.path.exists(transcript) else 0
+    return transcript, size, note, os.stat(note).st_mtime_ns
 
 
 def digest(given: dict, home: str) -> dict | None:
@@ -43,8 +59,7 @@ def digest(given: dict, home: str) -> dict | None:
     event, tool_input = payload["hook_event_name"], given.get("tool_input")
     tool_input = tool_input if isinstance(tool_input, dict) else {}
     subject = {name: tool_input[name] for name in SUBJECTS if isinstance(tool_input.get(name), str)}
-    thread = _checksum(payload["session_id"], payload.get("agent_id"))
-    approval, turn = (_Note(home, kind, thread) for kind in (APPROVAL, TURN))
+    approval, turn = (_Note(home, kind, payload) for kind in (APPROVAL, TURN))
     # A request has no id, and other tools may finish while it waits.
     call = _checksum(payload.get("tool_name"), subject)
     payload |= {"in_approval": bool(approval.text), "in_turn": bool(turn.text)}
@@ -83,11 +98,11 @@ def _patched(subject: dict[str, str]) -> dict[str, str]:
 class _Note:
     """A failure here, as on a full disk, must not lose the event itself."""
 
-    def __init__(self, home: str, kind: str, name: str) -> None:
+    def __init__(self, home: str, kind: str, payload: dict) -> None:
         self._folders = [home, os.path.join(home, FOLDER), os.path.join(home, FOLDER, kind)]
-        self._path = os.path.join(self._folders[-1], name)
+        self.path = os.path.join(self._folders[-1], _checksum(payload["session_id"], payload.get("agent_id")))
         try:
-            with open(self._path, "rb") as file:
+            with open(self.path, "rb") as file:
                 self.text = file.read(64).decode(errors="replace")
         except OSError:
             self.text = ""
@@ -96,14 +111,14 @@ class _Note:
         try:
             for folder in self._folders:
                 os.makedirs(folder, 0o700, exist_ok=True)
-            with open(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            with open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
                 file.write(text.encode())
         except OSError:
             return
 
     def remove(self) -> None:
         try:
-            os.remove(self._path)
+            os.remove(self.path)
         except OSError:
             return
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..topics.errors import UserError
 from ..topics.settings import Settings
-from .hook import APPROVAL, FOLDER, TURN
+from .hook import APPROVAL, FOLDER, TURN, digest
 
 TERMINAL = {
     "TERM_PROGRAM": "program",
@@ -36,6 +36,7 @@ FAILURE = "hook.failure"  # in the home: why the latest hook was not recorded
 
 
 def record(settings: Settings, message: dict[str, Any], environ: Mapping[str, str]) -> None:
+    from . import hook_interrupt
     from .outlet import Outlet
 
     outlet, payload = Outlet(settings), message["payload"]
@@ -60,6 +61,10 @@ def record(settings: Settings, message: dict[str, Any], environ: Mapping[str, st
         outlet.call_reader()
     if name == "SessionStart":
         _sweep(settings)
+    if message.get("watch") and (at := hook_interrupt.wait(*message["watch"], since=message["at"], pid=pid)):
+        given = {"session_id": session, "cwd": directory, "hook_event_name": "Interrupt"}
+        later = {"at": at, "payload": digest(given, str(settings.home)), "watch": None}
+        record(settings, message | later, environ)
 
 
 def terminal_of(pid: int | None, environ: Mapping[str, str]) -> dict[str, str]:

@@ -13,7 +13,7 @@ from turnlog.agents.session import SessionFold
 from turnlog.cli.access import tables
 from turnlog.proxy_edge.privacy import Privacy
 from turnlog.proxy_edge.spool import Spool, waiting
-from turnlog.sources import hook, hook_entries, hook_recorder, hook_settings
+from turnlog.sources import hook, hook_entries, hook_interrupt, hook_recorder, hook_settings
 from turnlog.topics import codec
 from turnlog.topics.records import Provenance, Signal
 from turnlog.topics.rows import Drift, Event, Session
@@ -226,6 +226,36 @@ def test_a_hook_returns_while_the_spool_is_locked_and_loses_nothing(embedded):
     [session] = embedded.export("sessions")
     assert (session["state"], session["pid"], session["sources"]) == ("waiting", os.getpid(), ["hook"])
     assert session["approval"]["command"].startswith("deploy ")
+
+
+@pytest.mark.parametrize("name", ["UserPromptSubmit", "PermissionRequest"])
+def test_an_interrupt_is_read_from_claudes_transcript(embedded, name):
+    def row(kind, text):
+        message = {"content": [{"type": "text", "text": text}]}
+        return (
+            json.dumps({"type": kind, "message": message, "timestamp": datetime.now(UTC).isoformat()}) + "\n"
+        )
+
+    refusal, transcript = "[Request interrupted by user for tool use]", embedded.folder / "s1.jsonl"
+    late = row("user", refusal)  # of the turn before
+    fire(embedded, name, payload(name, PUSH | {"transcript_path": str(transcript)}))
+    with transcript.open("a") as file:
+        file.write(late + row("assistant", refusal) + row("user", f"What is {refusal}?"))
+        file.write(last := row("user", refusal))
+    wait_for(lambda: waiting(Settings(embedded.env), "embedded") == 2, "the hook and the interrupt")
+    [session] = embedded.export("sessions")
+    assert (session["state"], session["approval"]) == ("idle", None)
+    assert session["state_at"] == json.loads(last)["timestamp"]
+
+
+def test_the_wait_for_an_interrupt_ends_with_the_turn_or_the_client(tmp_path):
+    transcript, note = str(tmp_path / "s1.jsonl"), tmp_path / "note"
+    assert hook_interrupt.wait(transcript, 0, str(note), 0, 0, None) is None
+    note.touch()
+    assert hook_interrupt.wait(transcript, 0, str(note), note.stat().st_mtime_ns - 1, 0, None) is None
+    with subprocess.Popen(["true"]) as client:
+        pass
+    assert hook_interrupt.wait(transcript, 0, str(note), note.stat().st_mtime_ns, 0, client.pid) is None
 
 
 @pytest.mark.parametrize(
