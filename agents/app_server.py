@@ -67,7 +67,8 @@ def _opened(facts: Json, _: str | None, __: Drift) -> Said:
         "forked_from": string(facts.get("forked_from_id")),
     }
     yield from (Observation(field, value) for field, value in known.items() if value)
-    yield from (Observation("archived", False), Observation("state", "idle"))
+    # No subagent of an earlier process is still at work.
+    yield from (Observation("archived", False), Observation("state", "idle"), Observation("subagent", False))
     yield Happening("session.started", _renamed(facts, "type", "sandbox"))
 
 

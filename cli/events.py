@@ -12,7 +12,7 @@ from ..topics.settings import Settings
 from . import output
 from .access import tables
 from .events_follow import Follower
-from .main import _moment
+from .main import moment
 
 WIDTH = 120
 
@@ -22,7 +22,7 @@ def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("-f", "--follow", action="store_true", help="go on, until that session's writer ends")
     parser.add_argument("--json", action="store_true", help="print an envelope of JSON on each line")
     parser.add_argument("--user", help="only this user's sessions")
-    parser.add_argument("--since", type=_moment, metavar="TIME", help="an ISO date or time; UTC by default")
+    parser.add_argument("--since", type=moment, metavar="TIME", help="an ISO date or time; UTC by default")
 
 
 def run(settings: Settings, args: Namespace) -> None:

@@ -12,7 +12,7 @@ from .outlet import Json, Outlet
 
 # turnlog's own, beside the server's names.
 OPENED, ANSWERED, EXITED = "turnlog/opened", "turnlog/answered", "turnlog/exited"
-ASKED = "reason command cwd grantRoot permissions serverName message itemId turnId"
+ASKED = "reason command paths cwd grantRoot permissions serverName message itemId turnId"
 # For each message, the paths in its parameters that are kept. The last name of a path is its key.
 KEPT = {
     OPENED: "resumed model approvalPolicy approvalsReviewer sandbox.type thread.originator "
@@ -141,8 +141,8 @@ def _of_item(method: str, item: Json, payload: Json) -> Json | None:
         return None
     if kind not in TOOL_ITEMS:
         return payload | {"unknown": True, "item": item}
-    return payload | ({"paths": paths} if (paths := changed_paths(item)) else {})
+    return payload | ({"paths": paths} if (paths := changed_paths(item.get("changes"))) else {})
 
 
-def changed_paths(item: Json) -> list[Any]:
-    return [change.get("path") for change in objects(item.get("changes"))]
+def changed_paths(changes: object) -> list[Any] | None:
+    return [change.get("path") for change in objects(changes)] or None

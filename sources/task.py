@@ -17,7 +17,7 @@ from ..topics.jsontext import as_object, dig
 from ..topics.settings import Settings
 from . import codex_daemon, task_channel
 from .codex_client import ANSWER_S, Connection
-from .notifications import ANSWERED, OPENED, Family
+from .notifications import ANSWERED, OPENED, Family, changed_paths
 from .task_approvals import KINDS, describe
 from .task_recording import Recording
 from .waiting import Refusal, in_background
@@ -63,6 +63,7 @@ class Task:
         self._changes: dict[Any, Any] = {}  # by item: a request to change files does not name them
         self._asked: deque[Json] = deque()
         self._declined = 0
+        self._attached = False
 
     def run(self) -> Json:
         self._attached = self._wish.daemon and self._can_attach()
@@ -171,8 +172,10 @@ class Task:
     def _take(self, at: float, message: Json | None) -> None:
         if message is None:
             raise Refusal("codex_exited", "Codex ended during the turn")
-        assert self._recording and self._session and self._turn
+        assert self._recording and self._session
         method, params = str(message["method"]), as_object(message.get("params"))
+        if "id" in message and (changes := self._changes.pop(params.get("itemId"), None)):
+            params = params | {"changes": changes, "paths": changed_paths(changes)}
         self._recording.note(at, method, params)
         item, turn = as_object(params.get("item")), as_object(params.get("turn"))
         ours = params.get("threadId") == self._session and self._turn in (
@@ -191,7 +194,7 @@ class Task:
             self._person.tell(f"codex: {dig(params, 'error', 'message')}")
         elif ours and method == "turn/started":
             self._running.set()
-            self._person.started(self._session, self._turn)
+            self._person.started(self._session, turn["id"])
         elif ours and method == "turn/completed":
             self._ending = turn
 
@@ -204,20 +207,19 @@ class Task:
                 self._ask_next()
         else:
             why = "there is no terminal to ask" if kind.yes else "a task answers only yes or no"
-            self._person.tell(*self._described(request), f"{NOTICE}declined, because {why}")
+            self._person.tell(
+                *describe(request["method"], request["params"]), f"{NOTICE}declined, because {why}"
+            )
             self._decide(request, False, "turnlog")
-
-    def _described(self, request: Json) -> list[str]:
-        params = request["params"]
-        return describe(
-            request["method"], {"changes": self._changes.pop(params.get("itemId"), None)} | params
-        )
 
     def _ask_next(self) -> None:
         if self._asked:
             request = self._asked[0]
             answered = partial(self._answered, request)
-            self._person.ask(self._described(request), lambda yes: self._steps.put(partial(answered, yes)))
+            self._person.ask(
+                describe(request["method"], request["params"]),
+                lambda yes: self._steps.put(partial(answered, yes)),
+            )
 
     def _answered(self, request: Json, yes: bool) -> None:
         if self._asked and self._asked[0] is request:  # or Codex has withdrawn it

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 
 from ..topics.errors import UserError
 from ..topics.settings import Settings
@@ -45,7 +44,8 @@ class Recording:
     def _import(self) -> None:
         from .importer import import_paths
 
-        import_paths(self._settings, [Path(path) for path in self._family.rollouts() if os.path.exists(path)])
+        if problems := import_paths(self._settings, self._family.rollouts()).problems:
+            raise UserError(problems[0])
 
     def _record(self, at: float, method: str, params: Json) -> None:
         spooled = self._notifications.record(at, method, params)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -162,8 +163,12 @@ def test_a_terminal_is_asked_under_codexs_own_settings(desk):
     desk.configure('approval_policy = "on-request"\nsandbox_mode = "read-only"\n')
     desk.provider.replies += [
         shell(f"touch {name}", sandbox_permissions="require_escalated", justification="To write")
-        for name in ("early", "wanted", "last")
+        for name in ("wanted", "last")
     ]
+    patch = json.dumps("*** Begin Patch\n*** Add File: early\n+plum\n*** End Patch")
+    desk.provider.replies.appendleft(
+        Reply(tool_calls=[ToolCall("exec", f"await tools.apply_patch({patch})")])
+    )
     keys, terminal = os.openpty()
     process = desk.spawn(
         desk.laptop.program, "task", "start", "Go", "--json", stdin=terminal, stderr=terminal
@@ -177,7 +182,7 @@ def test_a_terminal_is_asked_under_codexs_own_settings(desk):
         return shown.decode()
 
     os.write(keys, b"y\n")  # before any question
-    assert "touch early" in question()
+    assert re.search("change files.*shop/early.*plum", question(), re.DOTALL)
     os.write(keys, b"\n")
     assert "touch wanted" in question()
     os.write(keys, b"y\n")
@@ -187,6 +192,7 @@ def test_a_terminal_is_asked_under_codexs_own_settings(desk):
     assert result_of(process.communicate(timeout=60)[0])["error"]["code"] == "interrupted"
     os.close(keys), os.close(terminal)
     assert [path.name for path in desk.project.iterdir()] == ["wanted"]
+    assert desk.events("approval.requested")[0][1]["paths"] == [str(desk.project / "early")]
     decisions = [payload["decision"] for _, payload in desk.events("approval.settled")]
     assert (process.returncode, decisions) == (130, ["declined", "accepted", "withdrawn"])
 
