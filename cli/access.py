@@ -53,7 +53,7 @@ def process_spool(settings: Settings, pipeline: "Pipeline | None" = None) -> Non
         expired = before and erasure.has_expired(db, before)
         behind = [lag.generation.id for lag in generations.lags(db) if lag.generation.live]
         if not (spool.depth() or expired or behind):
-            return
+            return _alert(settings, db, False)
         from ..agents import embedded
         from ..agents.price_table import load_prices
 
@@ -64,6 +64,14 @@ def process_spool(settings: Settings, pipeline: "Pipeline | None" = None) -> Non
         if before:
             embedded.expire(db, prices, before)
         db.scrub()
+        return _alert(settings, db, True)
+
+
+def _alert(settings: Settings, db: Database, has_new_rows: bool) -> None:
+    if settings.budget_webhook:
+        from ..sinks.alerts import watch_embedded
+
+        watch_embedded(settings, db, has_new_rows)
 
 
 def update_cxdb(settings: Settings, wait: float = 60) -> None:
