@@ -114,6 +114,7 @@ class SQLite(Database):
         sqlite3.register_converter("JSONB", json.loads)
         self._db = sqlite.connect(path)
         self._db.create_function("jsonb_extract_path_text", 2, _member, deterministic=True)
+        self._db.create_function("words_of", 1, word_index.words_of, deterministic=True)
 
     def seconds(self, time: str) -> str:
         return f"CAST(strftime('%s', substr({time}, 1, 19)) AS INTEGER)"  # a fraction would be rounded

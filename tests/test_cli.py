@@ -3,26 +3,24 @@
 import base64
 import contextlib
 import json
-import os
 import re
 import socket
 import subprocess
 import sys
 import unicodedata
-import uuid
 from datetime import datetime
-from typing import NamedTuple
 
 import pytest
 from dialects import ask, bill, replayed, request, result, streamed, user
 from fake_provider import Reply, ToolCall
 from harness import Turnlog
+from reporting import KINDS, run, store_of
 from tape import MESSAGES_URL, USER, Tape, fold, sse
 
-from turnlog.cli.main import GROUPS, TABLES, main
+from turnlog.cli.main import TABLES
 from turnlog.proxy_edge.spool import Spool
 from turnlog.sinks.database import open_embedded
-from turnlog.sinks.postgres import Postgres
+from turnlog.sinks.queries import GROUPS
 from turnlog.topics import VERSION
 from turnlog.topics.settings import Settings
 
@@ -32,26 +30,6 @@ BODIES = [
     b'{\n  "model": "m",\r\n  "messages": [{"role": "user", "content": "\\u00e9 \xc3\xa9 %b"}]\n}\n' % text
     for text in (b"one", b"two \\u0000\\ud800", b"three \xff")
 ]
-
-
-class Done(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-    @property
-    def rows(self):
-        assert self.status == 0, self.err
-        return [json.loads(line) for line in self.out.splitlines()]
-
-    @property
-    def lines(self):
-        """Without the padding of columns."""
-        assert self.status == 0, self.err
-        return [" ".join(line.split()) for line in self.out.splitlines() if line]
-
-    def refuses(self, message, status=1):
-        return (self.status, self.out) == (status, "") and message in self.err and "Traceback" not in self.err
 
 
 def tapes():
@@ -89,51 +67,24 @@ def tapes():
 ANSWER = sse(streamed("anthropic", "Yes."))
 
 
-@pytest.fixture(scope="module", params=["sqlite", "postgres"])
-def filled(request, tmp_path_factory):
-    """The variables that lead to a database with the tapes in it."""
-    variables = {"TURNLOG_HOME": str(tmp_path_factory.mktemp("home"))}
-    with contextlib.ExitStack() as stack:
-        if request.param == "postgres":
-            server, name = request.getfixturevalue("postgres"), f"test_{uuid.uuid4().hex[:12]}"
-            variables["TURNLOG_DATABASE_URL"] = server.create_database(name)
-            stack.callback(server.drop_database, name)
-        db = (
-            Postgres(url)
-            if (url := variables.get("TURNLOG_DATABASE_URL"))
-            else open_embedded(Settings(variables))
-        )
-        with contextlib.closing(db):
-            fold(tapes(), db=db)
-        yield variables
+@pytest.fixture(scope="module", params=KINDS)
+def turnlog(request, tmp_path_factory):
+    """Runs a command on a database with the tapes in it."""
+    with store_of(request, tmp_path_factory.mktemp("home")) as store:
+        fold(tapes(), db=store.db)
+        yield store
 
 
 @pytest.fixture
-def fresh(tmp_path, monkeypatch, capsys):
+def fresh(tmp_path):
     """Runs a command with an empty home. Keywords become environment variables."""
-
-    def run(*words, **variables):
-        with monkeypatch.context() as patch:
-            for name in [name for name in os.environ if name.startswith("TURNLOG_")]:
-                patch.delenv(name)
-            for name, value in ({"TURNLOG_HOME": str(tmp_path)} | variables).items():
-                patch.setenv(name, value)
-            patch.setattr(sys, "argv", ["turnlog", *words])
-            with pytest.raises(SystemExit) as ended:
-                main()
-        return Done(ended.value.code, *capsys.readouterr())
-
-    return run
-
-
-@pytest.fixture
-def turnlog(fresh, filled):
-    return lambda *words: fresh(*words, **filled)
+    return lambda *words, **variables: run(*words, **{"TURNLOG_HOME": str(tmp_path)} | variables)
 
 
 def test_sessions_lists_the_latest_first_with_totals(turnlog):
-    assert turnlog("sessions", "--user", USER).lines == [
-        "SESSION LAST (UTC) USER CLIENT PLACE CALLS COST UNPRICED TITLE",
+    lines = turnlog("sessions", "--user", USER).lines
+    assert [re.sub(" (idle|running|inactive) ", " ", line) for line in lines] == [  # it depends on the clock
+        "SESSION LAST (UTC) STATE USER CLIENT PLACE CALLS COST UNPRICED TITLE",
         f"cart-2 2027-01-03 08:53 {USER} - /notes 2 ~$0.0048 1 Plan.",
         f"cart-1 2027-01-02 08:53 {USER} - github.com/acme/shop 3 $0.0166 0 Fix the cart.",
         "~ includes notional cost: subscription traffic at API prices.",
@@ -217,6 +168,10 @@ def test_usage_by_each_group(turnlog):
         "client": {None: 5},
         "session": {"cart-1": 3, "cart-2": 2},
         "purpose": {"turn": 5},
+        "team": {None: 5},
+        "label": {None: 5},
+        "skill": {None: 5},
+        "tool": {None: 4, "Agent": 1},
     }
     for group in GROUPS:
         rows = turnlog("usage", "--by", group, "--user", USER, "--json").rows
@@ -292,6 +247,7 @@ def test_export_har_is_valid_and_has_the_exact_bodies(turnlog):
 
 def test_captured_text_cannot_steer_a_terminal(turnlog):
     commands = [["sessions"], ["show"], ["show", "--full"], ["context", "msg_odd"], ["show", "--json"]]
+    commands += [["search", "2Jb"], ["usage", "--by", "tool"]]
     commands += [["usage", "--by", group] for group in ("model", "repository", "branch", "client")]
     commands += [["export", table] for table in ("items", "calls", "sessions", "har")]
     shown = [turnlog(*words, "--user", ODD).out for words in commands]

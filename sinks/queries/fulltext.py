@@ -5,12 +5,9 @@ from collections.abc import Iterator
 
 from .. import word_index
 from ..database import Database, SQLite
+from ..word_index import LETTER
 from .filters import Filter, Row, Sql, joined, storable
 
-# Letters of the scripts that put spaces between words. Terms in other scripts are found without the index.
-LETTER = (
-    "0-9A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u01ba\u0388-\u03ce\u0400-\u0481\u048a-\u052f\u1e00-\u1eff"
-)
 WORD = re.compile(f"[{LETTER}]+")
 TERM = re.compile(r'(?<!\S)"([^"]*[^"\s][^"]*)"(?!\S)|(\S+)')
 # How a character of a term can stand in an item, where a tool's input is JSON.
