@@ -70,6 +70,8 @@ def _broker(settings: Settings) -> list[Finding]:
     from ..topics import kafka
 
     async def look(broker: "Inspector") -> Finding:
+        if settings.invitation and await broker.spans("raw"):  # it may see nothing else
+            return Finding("ok", f"Kafka at {settings.kafka} accepts this laptop's invitation")
         wanted = {kafka.topic_name(settings, topic) for topic in get_args(kafka.Topic)}
         if missing := sorted(wanted - set(await broker.admin.list_topics())):
             said = f"Kafka at {settings.kafka} lacks {', '.join(missing)}"

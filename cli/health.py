@@ -40,7 +40,10 @@ def status(settings: Settings, args: Namespace) -> int:
             problems.append(str(error))
     if settings.kafka:
         try:
-            facts["consumer_lag"] = ask_broker(settings, lambda broker: broker.lag())
+            if settings.invitation:  # it may see no more than that the raw topic is there
+                ask_broker(settings, lambda broker: broker.spans("raw"))
+            else:
+                facts["consumer_lag"] = ask_broker(settings, lambda broker: broker.lag())
         except UserError as error:
             problems.append(str(error))
     facts = laptop_status(settings) | facts
@@ -75,7 +78,11 @@ def of_tables(db: Database) -> dict[str, Any]:
     for other in others:
         state = "paused" if other.paused else "running" if behind[other.id] else "complete"
         replay = {"state": "promoted" if other.id < live.id else state, "records_left": behind[other.id]}
+    rejected = db.rows("SELECT * FROM rejections ORDER BY last_at DESC")
     return {
+        "rejected": {
+            f"{row['invitation'] or 'unknown'} ({row['cause']})": row["messages"] for row in rejected
+        },
         "recorded_gaps": number("SELECT sum(gaps) AS n FROM launches"),
         "dead_letters": number("SELECT count(*) AS n FROM dead_letters"),
         "drift": {row["what"]: int(row["n"]) for row in drift},
@@ -127,6 +134,7 @@ def _described(facts: dict[str, Any]) -> Iterator[str]:
         "Consumer lag": facts["mode"] == "team" and known("consumer_lag", pairs),
         "Gaps": f"{facts['gaps']:,} here lately, {known('recorded_gaps', '{:,}'.format)} in the tables",
         "Dead letters": known("dead_letters", "{:,}".format),
+        "Rejected": facts.get("rejected") and pairs(facts["rejected"]),
         "CXDB": cxdb
         and "; ".join(filter(None, (f"behind on {plural(cxdb['backlog'], 'session')}", cxdb["trouble"]))),
         "Drift": known("drift", pairs),

@@ -7,8 +7,8 @@ topics and the servers' logins.
 import argparse
 import asyncio
 import base64
+import codecs
 import json
-import os
 import re
 import secrets
 import sys
@@ -18,21 +18,21 @@ from typing import Any
 from ..topics import kafka
 from ..topics.errors import UserError
 from ..topics.files import save
-from ..topics.logins import DESCRIBE_CONFIGS, GROUP, PREFIXED, READ, WRITE, Logins, Right
+from ..topics.logins import DESCRIBE, DESCRIBE_CONFIGS, GROUP, PREFIXED, READ, WRITE, Logins, Right
 from ..topics.settings import Settings
 from . import certificates
 
-ADMIN, WORKER = "admin", "worker"
+ADMIN, WORKER, DASHBOARD = SERVICES = "admin", "worker", "dashboard"
 
 
 def write_files(root: Path, args: argparse.Namespace) -> None:
     if not re.fullmatch(r"[A-Za-z0-9]([A-Za-z0-9.-]*[A-Za-z0-9])?", args.host):
         raise UserError(f"the host must be a DNS name or an IPv4 address, with no port, not {args.host!r}")
     authority = _kept(root / "authority" / "ca.pem", certificates.new_authority())
-    admin, worker, database = (
-        _kept(root / "authority" / name, secrets.token_hex(24).encode()).decode()
-        for name in (ADMIN, WORKER, "postgres")
-    )
+    passwords = {
+        name: _kept(root / "authority" / name, secrets.token_hex(24).encode()).decode()
+        for name in (*SERVICES, "postgres")
+    }
     cluster = _kept(
         root / "authority" / "cluster-id", base64.b64encode(secrets.token_bytes(16), b"xy")[:21] + b"A"
     )
@@ -41,22 +41,20 @@ def write_files(root: Path, args: argparse.Namespace) -> None:
     save(root / "kafka" / "cluster-id", cluster)
     properties = "".join(f"{name}={value}\n" for name, value in _broker(root, args).items())
     save(root / "kafka" / "server.properties", properties.encode())
-    save(root / "postgres" / "password", database.encode())
-    tables = {"database_url": f"postgresql://turnlog:{database}@{args.postgres}/turnlog"}
-    broker = tables | {
+    save(root / "postgres" / "password", passwords["postgres"].encode())
+    shared = {
+        "database_url": f"postgresql://turnlog:{passwords['postgres']}@{args.postgres}/turnlog",
         "kafka": args.inside,
         "public_kafka": f"{args.host}:{args.port}",
         "kafka_ca": certificates.certificate_of(authority),
         "require_signatures": True,
     }
-    homes = {
-        ADMIN: broker | {"kafka_username": ADMIN, "kafka_password": admin, "user": ADMIN},
-        WORKER: broker | {"kafka_username": WORKER, "kafka_password": worker},
-        "dashboard": tables,
-    }
-    for name, values in homes.items():
+    chosen = args.settings.read_bytes().removeprefix(codecs.BOM_UTF8) if args.settings else b""
+    for name in SERVICES:
+        values = shared | {"user": name, "kafka_username": name, "kafka_password": passwords[name]}
         lines = (f"{setting} = {json.dumps(value)}\n" for setting, value in values.items())
-        save(root / name / "config.toml", "".join(lines).encode())
+        save(root / name / "config.toml", "".join(lines).encode() + chosen)
+        Settings({"TURNLOG_HOME": str(root / name)})  # a bad setting stops everything here
 
 
 def _kept(path: Path, new: bytes) -> bytes:
@@ -116,14 +114,21 @@ def worker_rights(settings: Settings) -> list[Right]:
     return [*rights, Right(READ, f"{settings.topic_prefix}-", GROUP, PREFIXED)]
 
 
-async def prepare_kafka(root: Path, local: str, environ: dict[str, str]) -> None:
-    admin, worker = (Settings(environ | {"TURNLOG_HOME": str(root / name)}) for name in (ADMIN, WORKER))
-    anonymous = Settings(environ | {"TURNLOG_HOME": str(root / ADMIN), "TURNLOG_KAFKA": local})
+def _dashboard_rights(settings: Settings) -> list[Right]:
+    """To see the workers' lag."""
+    topics = Right(DESCRIBE, f"{settings.topic_prefix}.", pattern=PREFIXED)
+    return [topics, Right(DESCRIBE, kafka.consumer_group(settings), GROUP)]
+
+
+async def prepare_kafka(root: Path, local: str) -> None:
+    admin, worker, dashboard = (Settings({"TURNLOG_HOME": str(root / name)}) for name in SERVICES)
+    anonymous = Settings({"TURNLOG_HOME": str(root / ADMIN), "TURNLOG_KAFKA": local})
     anonymous.kafka_username = anonymous.kafka_ca = ""
     async with kafka.inspecting(anonymous) as broker:
         logins = Logins(broker.admin, admin.kafka_mechanism)
         await logins.create(ADMIN, admin.kafka_password, [])
         await logins.create(WORKER, worker.kafka_password, worker_rights(worker))
+        await logins.create(DASHBOARD, dashboard.kafka_password, _dashboard_rights(dashboard))
         await kafka.create_missing_topics(anonymous)
 
 
@@ -133,6 +138,7 @@ def main() -> None:
     parser.add_argument("root", type=Path, help="the folder that holds the services' folders")
     parser.add_argument("--host", default="", help="the broker's name, as laptops reach it")
     parser.add_argument("--port", type=int, default=9093, help="the broker's port for laptops")
+    parser.add_argument("--settings", type=Path, help="a config.toml to add to each service's")
     parser.add_argument("--bind", default="0.0.0.0")
     parser.add_argument("--inside", default="kafka:29093", help="the broker, as the workers reach it")
     parser.add_argument("--local", default="127.0.0.1:29092")
@@ -144,7 +150,7 @@ def main() -> None:
         if args.step == "files":
             write_files(args.root.absolute(), args)
         else:
-            asyncio.run(prepare_kafka(args.root.absolute(), args.local, dict(os.environ)))
+            asyncio.run(prepare_kafka(args.root.absolute(), args.local))
     except (UserError, OSError) as error:
         sys.exit(f"turnlog: {error}")
 

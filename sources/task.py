@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from ..topics.jsontext import as_object, dig
-from ..topics.settings import Settings
+from ..topics.settings import SECRET_VARIABLES, Settings
 from . import codex_daemon, task_channel
 from .codex_client import ANSWER_S, Connection
 from .notifications import ANSWERED, OPENED, Family, changed_paths
@@ -68,7 +68,8 @@ class Task:
     def run(self) -> Json:
         self._attached = self._wish.daemon and self._can_attach()
         command = codex_daemon.proxy_command() if self._attached else codex_daemon.server_command()
-        self._codex = Connection(command, self._hear, _environment())
+        hidden = {name: "" for name in SECRET_VARIABLES if name in os.environ}
+        self._codex = Connection(command, self._hear, _environment() | hidden)
         with contextlib.ExitStack() as ownership:
             error = None
             try:

@@ -30,7 +30,7 @@ class Grant(BaseModel):
     login: str = ""  # the Kafka login that was made for it, and ends with it
     note: str = ""
     at: datetime = Field(default_factory=lambda: datetime.now(UTC))
-    # Once it is revoked: where each raw partition ended. The broker gives offsets, and no laptop can choose one.
+    # Once it is revoked: where each raw partition ended. Unlike a time, an offset is the broker's word.
     ends: dict[int, int] | None = None
 
 
