@@ -5,12 +5,14 @@ New records go to every generation whose cursor has reached them, and workers mo
 from the archive. So a replay is only a new generation, and one that has caught up stays complete.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..topics.errors import UserError
-from ..topics.rows import Generations
 from .cxdb import pending
 from .database import Database, new_generation_id
+
+if TYPE_CHECKING:
+    from ..topics.rows import Generations
 
 ROW_TABLES = "launches titles sessions threads items events preambles drift calls faults".split()
 SUM_TABLES = ("unsummed", "summed_calls", "summed_misses")
@@ -41,8 +43,10 @@ def hold(db: Database) -> list[Generation]:
     return listed(db)
 
 
-def standing(db: Database) -> Generations:
+def standing(db: Database) -> "Generations":
     """Inside a transaction. No switch comes between the reading and its serial."""
+    from ..topics.rows import Generations  # every report imports this module, and pydantic is slow to load
+
     kept = [generation.id for generation in hold(db)]
     return Generations(serial=db.serial(), live=kept[0], kept=sorted(kept), newest=_newest(db))
 

@@ -45,6 +45,8 @@ def find_session(db: Database, name: str, user: str | Filter | None) -> Row:
         where, values = f"{where} AND substr(id, 1, ?) = ?", [*values, len(name), storable(name)]
     rows = db.rows(f"SELECT * FROM sessions WHERE {where} ORDER BY last_at DESC, id LIMIT 5", values)
     rows = rows[:1] if name == "latest" else [row for row in rows if row["id"] == name] or rows
+    if len({row["id"] for row in rows}) == 1:  # one session, under several of a person's aliases
+        rows = [row for row in rows if row["user_id"] == only.user] or rows
     if not rows:
         raise UserError("no sessions yet" if name == "latest" else f"no session id begins with {name!r}")
     if len(rows) > 1:
