@@ -10,6 +10,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from stat import S_ISGID
 from typing import Any
 
 from ..topics import sqlite
@@ -82,6 +83,7 @@ class Folder:
             path = self._file(table, day)
             for folder in (path.parent.parent, path.parent):
                 folder.mkdir(mode=self._folder_mode, exist_ok=True)
+                self._set_mode(folder)
             self.draft(day).chmod(self._file_mode)
             self.draft(day).replace(path)
         for folder in (*(self._path / table).glob("date=*"), self._path / table):
@@ -98,10 +100,14 @@ class Folder:
             for path in self._files("*"):
                 path.chmod(self._file_mode)
             for folder in {parent for path in self._files("*") for parent in path.parents[:2]}:
-                folder.chmod(self._folder_mode)
+                self._set_mode(folder)
             if self._notes["made_folder"]:
-                self._path.chmod(self._folder_mode)
+                self._set_mode(self._path)
         self._note(version=version, mode=self._file_mode)
+
+    def _set_mode(self, folder: Path) -> None:
+        """Whatever the umask. A folder that hands its group down goes on doing so."""
+        folder.chmod(self._folder_mode | folder.stat().st_mode & S_ISGID)
 
     def _refuse_strangers(self) -> None:
         is_export, folders = self._notes_file.exists(), [self._path] * self._path.exists()

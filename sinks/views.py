@@ -17,4 +17,4 @@ def columns(db: Database, view: str) -> dict[str, str]:
         query = """SELECT attname AS name, format_type(atttypid, NULL) AS type FROM pg_attribute
             WHERE attrelid = CAST(? AS regclass) ORDER BY attnum"""
     found = {row["name"]: row["type"].upper().partition("(")[0] for row in db.rows(query, [view])}
-    return {name: _DECLARED.get(kind, kind) for name, kind in found.items()}
+    return {name: _DECLARED.get(kind) or kind for name, kind in found.items()}

@@ -12,7 +12,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
-import topic_schemas
 from aiokafka import AIOKafkaConsumer
 from crowd import busy_tape, deliver, differences, settle, stored
 from dialects import ask, user
@@ -28,8 +27,10 @@ from turnlog.cli.access import order
 from turnlog.sinks import generations
 from turnlog.topics import codec, kafka
 from turnlog.topics.records import Forget, LaunchRecord, Signal
+from turnlog.topics.schemas import schemas
 from turnlog.topics.settings import Settings
 
+SCHEMAS = Path(__file__).parents[1] / "docs" / "schemas"
 DAY = 86_400
 SECRET = "the launch is on Tuesday"
 LONG = 'A "quoted" line, 😀.\n' * 50_000
@@ -142,7 +143,7 @@ def messages_on(laptop):
     async def read():
         settings, found = Settings(laptop.env), {}
         async with kafka.inspecting(settings) as broker:
-            spans = {topic: await broker.spans(topic) for topic in topic_schemas.schemas()}
+            spans = {topic: await broker.spans(topic) for topic in schemas()}
         async with AIOKafkaConsumer(bootstrap_servers=settings.kafka, auto_offset_reset="earliest") as reader:
             reader.assign([partition for each in spans.values() for partition in each])
             for topic, each in spans.items():
@@ -153,7 +154,7 @@ def messages_on(laptop):
 
 
 def check_schemas(messages):
-    for topic, schema in topic_schemas.schemas().items():
+    for topic, schema in schemas().items():
         Draft202012Validator.check_schema(schema)
         validator = Draft202012Validator(schema)
         assert messages[topic]
@@ -222,5 +223,5 @@ def test_the_consumer_imports_nothing_of_turnlog():
 
 @pytest.mark.parametrize("topic", kafka.Topic.__args__)
 def test_the_published_schema_is_current(topic):
-    published = json.loads((topic_schemas.FOLDER / f"{topic}.json").read_text("utf-8"))
-    assert published == topic_schemas.schemas()[topic], "run: .venv/bin/python deploy/topic_schemas.py"
+    published = json.loads((SCHEMAS / f"{topic}.json").read_text("utf-8"))
+    assert published == schemas()[topic], "run: python -m turnlog.topics.schemas docs/schemas"

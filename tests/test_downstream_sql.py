@@ -15,7 +15,7 @@ from harness import Turnlog
 from psycopg.conninfo import make_conninfo
 from tape import MESSAGES_URL, USER, Tape, fold
 
-from turnlog.sinks import analysts, generations, parquet, views
+from turnlog.sinks import analysts, database, generations, parquet, views
 from turnlog.sinks.postgres import Postgres
 from turnlog.topics.errors import UserError
 
@@ -64,6 +64,19 @@ def test_the_views_are_as_documented(db):
         named = ", ".join(views.columns(db, counterpart))
         whole, reduced = (db.rows(f"SELECT {named} FROM {each} ORDER BY id") for each in (view, counterpart))
         assert whole == reduced
+
+
+def test_an_upgrade_leaves_what_is_built_on_the_views(database_url, monkeypatch):
+    """So a later migration uses CREATE OR REPLACE VIEW in its file for PostgreSQL, and never DROP VIEW."""
+    with contextlib.closing(Postgres(database_url)) as db:
+        with monkeypatch.context() as older:
+            older.setattr(database, "MIGRATIONS", database.MIGRATIONS[:7])
+            db.migrate()
+        names = [*views.PUBLIC, *views.WITHOUT_TEXT.values()]
+        for view in names:
+            db.rows(f"CREATE VIEW their_{view} AS SELECT * FROM {view}")
+        db.migrate()
+        assert not any(in_views(db, [f"their_{view}" for view in names]).values())
 
 
 class Managed:

@@ -1,17 +1,16 @@
-"""Writes docs/schemas/TOPIC.json from the models. Run it after any change to them."""
+"""A JSON Schema for each topic. After a change to a model: python -m turnlog.topics.schemas docs/schemas"""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any, Union, get_args
 
 from pydantic import BaseModel, Field, create_model
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from turnlog.topics.codec import Head
-from turnlog.topics.records import KINDS
-from turnlog.topics.rows import AnyRow, Call, Changes, Tombstone
-
-FOLDER = Path(__file__).parents[1] / "docs" / "schemas"
+from .codec import Head
+from .records import KINDS
+from .rows import AnyRow, Call, Changes, Tombstone
 
 
 class DeadLetter(BaseModel):
@@ -27,8 +26,8 @@ class Untitled(GenerateJsonSchema):
 
 
 def _changes(*models: type[BaseModel]) -> dict[str, Any]:
-    row: Any = Annotated[Union[models], Field(discriminator="table")]  # noqa: UP007  # pyright: ignore
-    narrowed = create_model("Changes", __base__=Changes, __doc__=Changes.__doc__, rows=(list[row], []))
+    rows = list[Annotated[Union[models], Field(discriminator="table")]]  # noqa: UP007  # pyright: ignore
+    narrowed = create_model("Changes", __base__=Changes, __doc__=Changes.__doc__, rows=(rows, []))
     return narrowed.model_json_schema(mode="serialization", schema_generator=Untitled)
 
 
@@ -55,4 +54,4 @@ def schemas() -> dict[str, dict[str, Any]]:
 
 if __name__ == "__main__":
     for topic, schema in schemas().items():
-        (FOLDER / f"{topic}.json").write_text(json.dumps(schema, indent=1) + "\n", "utf-8")
+        Path(sys.argv[1], f"{topic}.json").write_text(json.dumps(schema, indent=1) + "\n", "utf-8")
