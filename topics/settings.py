@@ -49,9 +49,14 @@ DEFAULTS: dict[str, Any] = {
     "time_zone": "UTC",
     "budgets": [],
     "budget_webhook": "",
+    "dashboard_url": "",
+    "oidc_issuer": "",
+    "oidc_client_id": "",
+    "oidc_client_secret": "",
+    "oidc_domains": "",
 }
 # The variables that no agent is given.
-SECRET_VARIABLES = (invitation.VARIABLE, "TURNLOG_KAFKA_PASSWORD")
+SECRET_VARIABLES = (invitation.VARIABLE, "TURNLOG_KAFKA_PASSWORD", "TURNLOG_OIDC_CLIENT_SECRET")
 KINDS = {
     str: "a quoted string",
     int: "a whole number",
@@ -104,6 +109,11 @@ class Settings:
     time_zone: str
     budgets: list[Any]
     budget_webhook: str
+    dashboard_url: str
+    oidc_issuer: str
+    oidc_client_id: str
+    oidc_client_secret: str
+    oidc_domains: str
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
         self.home = self.home_of(environ)
