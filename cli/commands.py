@@ -21,16 +21,6 @@ def worker(settings: Settings, _: Namespace) -> None:
     work(settings)
 
 
-def demo(_settings: Settings, _: Namespace) -> None:
-    from .demo import recorded_demo
-
-    with recorded_demo() as scratch:
-        show(scratch, Namespace(session="latest", user=None, json=False, full=False))
-    output.lines(
-        ["", "That session was synthetic, and is not kept. Record your own: turnlog claude, turnlog codex"]
-    )
-
-
 def prices(settings: Settings, args: Namespace) -> None:
     from ..agents.price_table import refresh_prices
 

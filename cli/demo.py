@@ -1,4 +1,4 @@
-"""Plays a made-up session through the real edge into a scratch home. It needs no key and no network.
+"""`turnlog demo`: a made-up session, or a whole team, in a scratch home. It needs no key and no network.
 
 Run as a module, it is the session's client.
 """
@@ -10,7 +10,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import uuid
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
@@ -19,6 +21,7 @@ import httpx
 
 from ..topics.errors import UserError
 from ..topics.settings import Settings
+from . import dashboard, output
 
 Json = dict[str, Any]
 
@@ -39,6 +42,43 @@ SCRIPT: list[tuple[str, str, tuple[str, Json] | None]] = [
     ("Do the tests still pass?", "Running them.", ("Bash", {"command": "pytest -q billing"})),
     ("14 passed in 0.31s", "Yes, all 14 pass.", None),
 ]
+
+
+def arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--dashboard", action="store_true", help="open the dashboard on a synthetic team")
+    dashboard.listening_arguments(parser, 0)
+
+
+def run(_: Settings, args: Namespace) -> None:
+    if args.dashboard:
+        output.lines(["Making a synthetic team. Nothing of it is kept."])
+        with team_demo() as scratch:
+            return dashboard.serve(scratch, "127.0.0.1", args.port, not args.no_open, synthetic=True)
+    from .commands import show
+
+    with recorded_demo() as scratch:
+        show(scratch, Namespace(session="latest", user=None, json=False, full=False, time_zone=None))
+    return output.lines(
+        [
+            "",
+            "That session was synthetic, and is not kept. Record your own: turnlog claude, turnlog codex",
+            "To see a synthetic team in the browser: turnlog demo --dashboard",
+        ]
+    )
+
+
+@contextlib.contextmanager
+def team_demo() -> Iterator[Settings]:
+    """A scratch home whose spool holds the team's records. Its user is the team's admin."""
+    from ..sinks.queries.people import FILE
+    from .access import enqueue
+    from .demo_team import ADMIN, people_file, synthetic_team
+
+    with tempfile.TemporaryDirectory() as home:
+        settings = Settings({"TURNLOG_HOME": home, "TURNLOG_USER": ADMIN})
+        settings.private_file(FILE).write_text(people_file(), "utf-8")
+        enqueue(settings, synthetic_team(time.time()).items())
+        yield settings
 
 
 @contextlib.contextmanager

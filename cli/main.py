@@ -23,6 +23,8 @@ MODULES = {
 }
 # Commands whose module has `arguments(parser)` and `run(settings, args)`: that module, and what they do.
 APART = {
+    "dashboard": ("dashboard", "serve the dashboard, on loopback or for a team"),
+    "demo": ("demo", "show a synthetic session, or a synthetic team in the dashboard"),
     "usage": ("usage", "total tokens and cost"),
     "sessions": ("sessions", "list the latest sessions, with their state"),
     "search": ("search", "find text in any session"),
@@ -109,7 +111,6 @@ def _parser(wanted: Container[str], left_out: Container[str] = ()) -> argparse.A
     command("run", "run any command, recorded").usage = "turnlog run -- COMMAND..."
     edge = command("edge", "run the edge alone, on loopback")
     edge.add_argument("--port", type=_number(0, 65535), default=8787, help="default: %(default)s")
-    command("demo", "play a synthetic session through the edge and show it")
     show = command("show", "print one session, turn by turn", "user", "json")
     show.add_argument("session", nargs="?", default="latest", help="an id, its start, or `latest`")
     show.add_argument("--full", action="store_true", help="add injected context and ids, and shorten nothing")

@@ -14,7 +14,8 @@ _LAUNCHES = f"""SELECT * FROM (
         max(coalesce(ended_at, started_at)) OVER (PARTITION BY user_id, host) AS heard_at
     FROM launches WHERE {{}}) l WHERE place = 1"""
 _SESSIONS = f"""SELECT s.*, a.filed_at, a.last_at AS written_at FROM (
-    SELECT user_id, id, host, client, client_version, sources, last_at, {_LATEST.format(", client", "last_at")}
+    SELECT user_id, id, host, client, client_version, sources, last_at,
+        {_LATEST.format(", client", "last_at")}
     FROM sessions WHERE {{}}) s
     LEFT JOIN archive_sessions a ON a.user_id = s.user_id AND a.session_id = s.id
     WHERE place = 1 ORDER BY s.last_at"""
@@ -57,7 +58,12 @@ def fleet(db: Database, only: Filter) -> list[Row]:
             machine["notes"].append({"kind": name, "text": row["text"], "count": int(row["n"])})
     behind = {lag.user: lag.records for lag in generations.lags(db) if lag.generation.live}
     rows = [
-        {"user_id": user, "host": host, "team": only.people.person(user).team, "unfolded": behind.get(user, 0)}
+        {
+            "user_id": user,
+            "host": host,
+            "team": only.people.person(user).team,
+            "unfolded": behind.get(user, 0),
+        }
         | machine
         for (user, host), machine in machines.items()
     ]

@@ -19,7 +19,13 @@ def raw_record(db: Database, user: str, record_id: str) -> Row | None:
     if not (filed := archive.record(db, user, stream, int(seq))):
         return None
     head = filed.head
-    row: Row = {"user_id": user, "id": record_id, "kind": head.kind, "session_id": head.session, "at": head.at}
+    row: Row = {
+        "user_id": user,
+        "id": record_id,
+        "kind": head.kind,
+        "session_id": head.session,
+        "at": head.at,
+    }
     try:
         record, body, _ = codec.decode(head, filed.payload)
         if isinstance(record, Exchange):

@@ -16,7 +16,9 @@ def log_reads(
     now = datetime.now(UTC)
     if unless_within:
         query = "SELECT user_id, target FROM admin_reads WHERE at > ? AND reader = ? AND what = ?"
-        new -= {(row["user_id"], row["target"]) for row in db.rows(query, [now - unless_within, reader, what])}
+        new -= {
+            (row["user_id"], row["target"]) for row in db.rows(query, [now - unless_within, reader, what])
+        }
     if new:
         with db.transaction():
             rows = [(now, reader, user, what, target) for user, target in sorted(new)]
