@@ -5,14 +5,14 @@ the shape of each element. The three wire families share the tables.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..topics.jsontext import as_object, dumps, objects
 from ..topics.records import FRAME_SEPARATOR
 from .plain import TURN_METADATA, Json, Plain
 
-Shape = Callable[[Any], Any] | dict[str, "Shape"] | list["Shape"]
+Shape = Callable[[Any], Any] | Mapping[str, "Shape"] | list["Shape"]
 
 WORD = re.compile(r"[\w.:/@+=\[\]-]{1,200}", re.ASCII)  # an id or a label, never a sentence
 WORDS_AMONG_NUMBERS = {"type", "model", "service_tier", "speed", "inference_geo", "plan_type"}
@@ -22,7 +22,7 @@ DEEPEST = 6
 def keep(shape: Shape, value: Any) -> Any:
     if isinstance(shape, list):
         return [keep(shape[0], each) for each in objects(value)]
-    if not isinstance(shape, dict):
+    if callable(shape):
         return shape(value)
     if not isinstance(value, dict):
         return None

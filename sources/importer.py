@@ -115,7 +115,7 @@ class Importer:
             found = (it for it in marks if it.header and it.header.kin[:1] == [parent])
             return header._replace(session=next((it.session for it in found), parent))
         with contextlib.suppress(*UNREADABLE):
-            turn = next(files.turns(path), None)
+            turn = next(files.turns(path), "")
             for mark in marks:
                 assert mark.header
                 overlaps = (

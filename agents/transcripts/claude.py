@@ -144,7 +144,7 @@ class ClaudeCode:
         thread.has_input, thread.note = True, None
         for block in blocks:
             is_asked = block.kind in ("prompt", "task", "summary")
-            scribe.add(block, None, *filter(None, [is_asked and string(row.get("uuid"))]))
+            scribe.add(block, None, *filter(None, [string(row.get("uuid"))] * is_asked))
             if is_asked:
                 thread.asked = scribe.conversation.tip.last.position
             if is_asked or block.kind == "tool_result":

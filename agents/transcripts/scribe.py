@@ -75,7 +75,9 @@ class Scribe:
     def __init__(self, desk: Desk, page: Page, agent_id: str | None) -> None:
         about = page.record.about
         self.desk, self.page, self.setting = desk, page, Setting()
-        self.agent = agent_id and Agent(agent_id, *map(about.get, ("parent", "type", "name", "call")))
+        self.agent = (
+            Agent(agent_id, *map(about.get, ("parent", "type", "name", "call"))) if agent_id else None
+        )
         self.purpose = about.get(
             "purpose", "turn"
         )  # any other is that of a side thread, which has only calls
