@@ -1,6 +1,7 @@
 """TLS and SASL for every Kafka client, and what a refusal means."""
 
 import asyncio
+import contextlib
 import functools
 import ssl
 from pathlib import Path
@@ -8,11 +9,13 @@ from typing import Any
 
 from aiokafka import errors
 from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.protocol.admin import SaslHandShakeRequest
 
 from .errors import UserError
 from .settings import Settings
 
 PROBE_TIMEOUT_S = 3
+LOST = (OSError, errors.KafkaError)
 # What the login lacks. The first two errors hold the name.
 RIGHTS = {
     errors.TopicAuthorizationFailedError: "a right on the topic {}",
@@ -84,7 +87,9 @@ async def refusal(settings: Settings, error: BaseException) -> Refused | None:
     """
     if isinstance(error, Refused):
         return error
-    cause = await _failed_handshake(settings) if uses_tls(settings) else None
+    # A connection that was open when its login ended shows that as a missing right, or as silence.
+    suspect = LOST if uses_tls(settings) else errors.KafkaConnectionError
+    cause = await _failed_handshake(settings) if isinstance(error, suspect) else None
     if not cause and (right := RIGHTS.get(type(error))):  # pyright: ignore[reportArgumentType]
         who = f"the login {settings.kafka_username}" if settings.kafka_username else "a client with no login"
         name = error.args[0] if error.args else ""
@@ -99,19 +104,37 @@ async def explained(settings: Settings, error: BaseException) -> UserError:
 
 async def _failed_handshake(settings: Settings) -> str | None:
     for host, port, _ in collect_hosts(servers(settings)):
-        try:
+        with contextlib.suppress(*LOST, Refused):
             async with asyncio.timeout(PROBE_TIMEOUT_S):
-                (await create_conn(host, port, client_id="turnlog", **options(settings))).close()
-        except errors.SaslAuthenticationFailed:  # Kafka does not say which, so that names cannot be guessed
-            return f"refused the login {settings.kafka_username}: its password is wrong, or it was revoked"
-        except (errors.UnsupportedSaslMechanismError, errors.IllegalSaslStateError):
-            return f"takes no {settings.kafka_mechanism} login on that port: check kafka_mechanism"
-        except ssl.SSLCertVerificationError as error:
-            why = getattr(error, "verify_message", None) or error
-            return f"shows a certificate that cannot be trusted ({why}): check kafka_ca and the host's name"
-        except ssl.SSLError as error:
-            return f"failed the TLS handshake ({error.reason}): is that its TLS port?"
-        except (OSError, errors.KafkaError):
-            continue
-        return None
+                return await _handshake(settings, host, port)
     return None
+
+
+async def _handshake(settings: Settings, host: str, port: int) -> str | None:
+    try:
+        connection = await create_conn(host, port, client_id="turnlog", **options(settings))
+    except errors.SaslAuthenticationFailed:  # Kafka does not say which, so that names cannot be guessed
+        return f"refused the login {settings.kafka_username}: its password is wrong, or it was revoked"
+    except (errors.UnsupportedSaslMechanismError, errors.IllegalSaslStateError):
+        return f"takes no {settings.kafka_mechanism} login on that port: check kafka_mechanism"
+    except ssl.SSLCertVerificationError as error:
+        why = getattr(error, "verify_message", None) or error
+        return f"shows a certificate that cannot be trusted ({why}): check kafka_ca and the host's name"
+    except LOST:
+        return await _other_transport(not uses_tls(settings), host, port)
+    try:
+        if settings.kafka_username:
+            return None
+        offered = await connection.send(SaslHandShakeRequest(settings.kafka_mechanism))
+        return "wants a login: set kafka_username, or join" if offered.enabled_mechanisms else None
+    finally:
+        connection.close()
+
+
+async def _other_transport(tls: bool, host: str, port: int) -> str:
+    """Raises if the port does not answer that way either. Nothing is sent but a request for versions."""
+    anyone = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    anyone.check_hostname, anyone.verify_mode = False, ssl.CERT_NONE
+    protocol = "SSL" if tls else "PLAINTEXT"
+    (await create_conn(host, port, security_protocol=protocol, ssl_context=anyone)).close()
+    return "wants TLS: set kafka_ca or kafka_tls, or join" if tls else "has no TLS on that port"
