@@ -1,6 +1,7 @@
 """Parses the command line. Each command imports what it needs, so that a launch starts at once."""
 
 import argparse
+import gc
 import os
 import sqlite3
 import sys
@@ -13,6 +14,8 @@ from ..topics import VERSION
 from ..topics.errors import UserError
 from ..topics.settings import Settings
 
+# New objects between collections. The default of 700 costs the stages a fifth of their time.
+GC_AFTER = 100_000
 TABLES = "sessions threads items calls events launches preambles drift dead_letters har".split()
 # Where a command's function is, unless it is in `commands`.
 MODULES = {
@@ -47,6 +50,7 @@ APART = {
 
 
 def main() -> None:
+    gc.set_threshold(GC_AFTER)
     try:
         sys.exit(_run(sys.argv[1:]))
     except (UserError, sqlite3.DatabaseError, OSError) as error:

@@ -96,10 +96,13 @@ class Database(ABC):
             for version, script in enumerate(MIGRATIONS[done:], done + 1):
                 for file in filter(Path.exists, (script, script.with_suffix(f".{self.DIALECT}.sql"))):
                     for statement in filter(str.strip, file.read_text("utf-8").split(";\n")):
-                        self.rows(statement)
+                        self._change_schema(statement)
                 self.rows("INSERT INTO migrations VALUES (?)", [version])
             if not done:
                 self.rows("INSERT INTO generations VALUES (?, TRUE, FALSE, 0)", [new_generation_id()])
+
+    def _change_schema(self, statement: str) -> None:
+        self.rows(statement)
 
 
 class SQLite(Database):
@@ -145,6 +148,13 @@ class SQLite(Database):
 
     def close(self) -> None:
         self._db.close()
+
+    def _change_schema(self, statement: str) -> None:
+        """Replacing a view keeps its grants in PostgreSQL. SQLite can only drop it."""
+        before, replaces, rest = statement.partition("CREATE OR REPLACE VIEW ")
+        if replaces:
+            self.rows(f"DROP VIEW {rest.split()[0]}")
+        self.rows(f"CREATE VIEW {rest}" if replaces else before)
 
     def has_table(self, name: str) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))

@@ -30,22 +30,26 @@ def still_current(db: Database, batch: list[Changes]) -> list[Changes]:
 
 def write(db: Database, batch: Iterable[Changes]) -> None:
     """Inside a transaction."""
-    newest: dict[str, dict[tuple[int, str, str], tuple[int, AnyRow]]] = defaultdict(dict)
+    newest: dict[str, dict[tuple[int, str, str], tuple[Changes, AnyRow]]] = defaultdict(dict)
     batch = sorted(batch, key=lambda changes: changes.revision)
     for changes in batch:
         for row in changes.rows:
-            newest[table_of(row)][changes.generation, row.user_id, row.id] = changes.revision, row
+            newest[table_of(row)][changes.generation, row.user_id, row.id] = changes, row
     # Sorted, so that two sinks lock rows in one order.
     for table, rows in sorted(newest.items()):
-        db.many(_upsert(table), [(*key, rows[key][0], *_values(table, rows[key][1])) for key in sorted(rows)])
+        db.many(_upsert(table), [(*key, *_values(table, *rows[key])) for key in sorted(rows)])
     pending.note(db, batch)
 
 
-def _values(table: str, row: AnyRow) -> list[Any]:
-    if isinstance(row, Tombstone):
-        return [True, *(None for _ in COLUMNS[table])]
+def _values(table: str, changes: Changes, row: AnyRow) -> list[Any]:
+    if isinstance(row, Tombstone):  # it keeps its session, and goes with it
+        return [changes.revision, True, *map({"session_id": changes.session_id}.get, COLUMNS[table])]
     values = map(vars(row).get, COLUMNS[table])
-    return [False, *(to_json(value).decode() if type(value) in (dict, list) else value for value in values)]
+    return [
+        changes.revision,
+        False,
+        *[to_json(it).decode() if type(it) in (dict, list) else it for it in values],
+    ]
 
 
 @cache

@@ -66,13 +66,15 @@ def test_the_views_are_as_documented(db):
         assert whole == reduced
 
 
-def test_an_upgrade_leaves_what_is_built_on_the_views(database_url, monkeypatch):
-    """So a later migration uses CREATE OR REPLACE VIEW in its file for PostgreSQL, and never DROP VIEW."""
+@pytest.mark.parametrize("released", [2, 7])
+def test_an_upgrade_leaves_what_is_built_on_the_views(released, database_url, monkeypatch):
+    """So a later migration uses CREATE OR REPLACE VIEW, and never DROP VIEW."""
     with contextlib.closing(Postgres(database_url)) as db:
         with monkeypatch.context() as older:
-            older.setattr(database, "MIGRATIONS", database.MIGRATIONS[:7])
+            older.setattr(database, "MIGRATIONS", database.MIGRATIONS[:released])
             db.migrate()
-        names = [*views.PUBLIC, *views.WITHOUT_TEXT.values()]
+        known = {row["viewname"] for row in db.rows("SELECT viewname FROM pg_views")}
+        names = [view for view in (*views.PUBLIC, *views.WITHOUT_TEXT.values()) if view in known]
         for view in names:
             db.rows(f"CREATE VIEW their_{view} AS SELECT * FROM {view}")
         db.migrate()

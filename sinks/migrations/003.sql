@@ -1,15 +1,13 @@
 -- Sources other than the wire: transcripts, hooks and the Codex app-server.
 
 ALTER TABLE items_rows ADD COLUMN source TEXT DEFAULT 'wire';
-DROP VIEW items;
-CREATE VIEW items AS SELECT
+CREATE OR REPLACE VIEW items AS SELECT
     user_id, id, session_id, thread_id, parent_id, position, kind, text, call_id, name, tool, skill,
     is_error, duration_ms, recovered, size, model_call_id, record_id, at, source
 FROM items_rows WHERE generation = (SELECT id FROM generations WHERE live) AND NOT deleted;
 
 ALTER TABLE calls_rows ADD COLUMN source TEXT DEFAULT 'wire';
-DROP VIEW calls;
-CREATE VIEW calls AS SELECT
+CREATE OR REPLACE VIEW calls AS SELECT
     user_id, id, host, directory, repository, branch, client, client_version, labels, input_tokens,
     output_tokens, cache_read_tokens, cache_write_5m_tokens, cache_write_1h_tokens,
     reasoning_tokens, web_searches, session_id, thread_id, record_id, response_id, purpose, family,
@@ -31,8 +29,7 @@ ALTER TABLE sessions_rows ADD COLUMN approval JSONB;
 ALTER TABLE sessions_rows ADD COLUMN live_subagents BIGINT DEFAULT 0;
 ALTER TABLE sessions_rows ADD COLUMN archived BOOLEAN DEFAULT FALSE;
 ALTER TABLE sessions_rows ADD COLUMN refused JSONB DEFAULT '{}';
-DROP VIEW sessions;
-CREATE VIEW sessions AS SELECT
+CREATE OR REPLACE VIEW sessions AS SELECT
     user_id, id, host, directory, repository, branch, client, client_version, labels, launch_id,
     forked_from, started_at, last_at, parser_version,
     coalesce(
