@@ -30,7 +30,7 @@ class Reporting:
             await asyncio.sleep(EVERY_S)
 
     async def once(self) -> None:
-        for user, sessions in await self._connection.transact(partial(sums.due, now=datetime.now(UTC))):
+        for user, sessions in await self._connection.transact(sums.due):
             try:
                 await self._connection.transact(partial(sums.add_up, user=user, sessions=sessions))
             except psycopg.DataError as error:  # absurd token counts must not stop capture

@@ -46,7 +46,8 @@ class Postgres(Database):
             self._db = psycopg.Connection[DictRow].connect(
                 autocommit=True, row_factory=dict_row, **parameters
             )
-            self._db.execute("SET TIME ZONE 'UTC'; SET jit = off")  # compiling takes longer than it saves
+            # Compiling takes longer than it saves, and a search with little memory splits words again.
+            self._db.execute("SET TIME ZONE 'UTC'; SET jit = off; SET work_mem = '32MB'")
 
     def seconds(self, time: str) -> str:
         return f"CAST(floor(date_part('epoch', {time})) AS BIGINT)"

@@ -31,6 +31,7 @@ _REMOVE = """INSERT INTO words (words, rowid, text) VALUES ('delete', old.rowid,
 SCHEMA = (
     """CREATE VIRTUAL TABLE words USING fts5(text, content = '', detail = none, columnsize = 0,
         tokenize = 'unicode61 remove_diacritics 0')""",
+    "CREATE INDEX items_by_time ON items_rows (generation, at)",
     "CREATE TABLE words_state (reach INTEGER NOT NULL, stained BOOLEAN NOT NULL)",
     "INSERT INTO words_state VALUES (0, FALSE)",
     # The highest rowids are used again after a deletion.

@@ -1,5 +1,6 @@
 """Usage, sessions and timelines, on both databases."""
 
+import asyncio
 import random
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from fake_provider import Reply, ToolCall
 from reporting import KINDS, NOON, call, item, run, session, store_of
 from tape import USER, Tape, fold
 
+from turnlog.agents.reporting import Reporting
 from turnlog.sinks import folds, generations, queries
 from turnlog.sinks.queries import Filter, sums
 from turnlog.topics.errors import UserError
@@ -248,9 +250,16 @@ def test_sums_change_no_answer_and_every_grouping_adds_up(store, monkeypatch):
     def add_up():
         with monkeypatch.context() as patch:
             patch.setattr(sums, "WORTH", 0)
-            for batch in sums.due(db, datetime.now(UTC)):
-                with db.transaction():
-                    sums.add_up(db, *batch)
+            if store.url:
+                asyncio.run(Reporting(Settings(store.variables)).once())
+            else:
+                queries.usage(db, "tool", Filter())
+                assert {row["facet"] for row in db.rows("SELECT * FROM unsummed")} == {
+                    "plain",
+                    "skill",
+                    "misses",
+                }
+                answers()
         assert not db.rows("SELECT 1 FROM unsummed")
 
     store.write(*(rows := list(generated(chance, 150))))

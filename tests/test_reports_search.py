@@ -10,6 +10,7 @@ from tape import USER, Tape, fold
 
 from turnlog.proxy_edge.spool import Spool
 from turnlog.sinks import queries, word_index
+from turnlog.sinks.queries import fulltext
 from turnlog.topics.rows import Tombstone
 from turnlog.topics.settings import Settings
 
@@ -39,6 +40,11 @@ def store(request, tmp_path_factory):
             ask(tape, "anthropic", system=system, tools=[{"name": "Read", "description": about}])
         fold([tape.messages], db=store.db)
         yield store
+
+
+@pytest.fixture(autouse=True)
+def all_but_the_latest_items_go_through_the_index(monkeypatch):
+    monkeypatch.setattr(fulltext, "RECENT", 1)
 
 
 def found(store, *words):

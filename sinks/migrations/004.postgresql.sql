@@ -1,10 +1,11 @@
 -- A semicolon at the end of a line ends a statement.
 
 CREATE FUNCTION note_change() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    INSERT INTO unsummed SELECT DISTINCT new.generation, new.user_id, changed
+    INSERT INTO unsummed SELECT DISTINCT new.generation, new.user_id, changed, 'all'
     FROM (VALUES (new.session_id), (old.session_id)) sessions (changed)
     WHERE changed IS NOT NULL AND NOT EXISTS (
-        SELECT 1 FROM unsummed WHERE generation = new.generation AND user_id = new.user_id AND session_id = changed
+        SELECT 1 FROM unsummed
+        WHERE generation = new.generation AND user_id = new.user_id AND session_id = changed AND facet = 'all'
     ); RETURN NULL; END $$;
 
 CREATE TRIGGER call_changed AFTER INSERT OR UPDATE ON calls_rows FOR EACH ROW EXECUTE FUNCTION note_change();

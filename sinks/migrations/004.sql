@@ -2,11 +2,16 @@
 
 -- Sessions whose sums below are missing or out of date. Readers use their calls instead.
 -- Triggers fill it. It has no key, so that two writers never wait for each other.
-CREATE TABLE unsummed (generation BIGINT NOT NULL, user_id TEXT NOT NULL, session_id TEXT NOT NULL);
+CREATE TABLE unsummed (
+    generation BIGINT NOT NULL,
+    user_id TEXT NOT NULL,
+    session_id TEXT NOT NULL,
+    facet TEXT NOT NULL  -- or `all`
+);
 CREATE INDEX unsummed_by_session ON unsummed (generation, user_id, session_id);
-INSERT INTO unsummed SELECT DISTINCT generation, user_id, session_id FROM calls_rows WHERE NOT deleted;
+INSERT INTO unsummed SELECT DISTINCT generation, user_id, session_id, 'all' FROM calls_rows WHERE NOT deleted;
 
--- Each call is counted twice: with its skill as the part, and with its tools.
+-- Each call is counted once in each facet: plain, with its skill as the part, and with its tools.
 CREATE TABLE summed_calls (
     generation BIGINT NOT NULL,
     facet TEXT NOT NULL,
@@ -35,7 +40,7 @@ CREATE TABLE summed_calls (
     unpriced_calls BIGINT,
     transcript_calls BIGINT
 );
-CREATE INDEX summed_by_session ON summed_calls (generation, user_id, session_id);
+CREATE INDEX summed_by_session ON summed_calls (generation, user_id, session_id, facet);
 CREATE INDEX summed_by_time ON summed_calls (generation, facet, quarter);
 
 CREATE TABLE summed_misses (

@@ -1,11 +1,11 @@
 -- A semicolon at the end of a line ends a statement. The search index is made at the first search.
 
-CREATE VIEW changed_sessions AS SELECT * FROM unsummed;
+CREATE VIEW changed_sessions AS SELECT generation, user_id, session_id FROM unsummed;
 CREATE TRIGGER note_change INSTEAD OF INSERT ON changed_sessions
 WHEN new.session_id IS NOT NULL AND NOT EXISTS (
     SELECT 1 FROM unsummed
-    WHERE generation = new.generation AND user_id = new.user_id AND session_id = new.session_id
-) BEGIN INSERT INTO unsummed VALUES (new.generation, new.user_id, new.session_id); END;
+    WHERE generation = new.generation AND user_id = new.user_id AND session_id = new.session_id AND facet = 'all'
+) BEGIN INSERT INTO unsummed VALUES (new.generation, new.user_id, new.session_id, 'all'); END;
 
 CREATE TRIGGER call_added AFTER INSERT ON calls_rows
 BEGIN INSERT INTO changed_sessions VALUES (new.generation, new.user_id, new.session_id); END;

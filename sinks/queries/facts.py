@@ -22,16 +22,16 @@ _TOOLS = f"""LEFT JOIN (
         SELECT owner, model_call_id, {{join}}(tool, '{TOOL_SEPARATOR}') AS part
         FROM {_ITEMS} AND tool IS NOT NULL AND kind IN ('tool_call', 'server_tool') GROUP BY 1, 2
     ) p ON owner = user_id AND model_call_id = id"""
-PARTS = {None: "CROSS JOIN (SELECT CAST(NULL AS TEXT) AS part) p", "skill": _SKILLS, "tool": _TOOLS}
+PARTS = {"plain": "CROSS JOIN (SELECT CAST(NULL AS TEXT) AS part) p", "skill": _SKILLS, "tool": _TOOLS}
 
 
-def spending(db: Database, chosen: str, part: str | None) -> str:
-    """For each call: KEYS, its time and its amounts. `part` is the skill in force, or its tools."""
+def spending(db: Database, chosen: str, facet: str) -> str:
+    """For each call: KEYS, its time and its amounts. By facet, `part` is its skill or its tools."""
     amounts = ", ".join(f"{value} AS {name}" for name, value in OF_A_CALL.items())
     keys = KEYS.replace("quarter", f"{db.seconds('started_at')} / {QUARTER_S} AS quarter")
     return f"""WITH c AS NOT MATERIALIZED ({chosen})
         SELECT {keys}, started_at AS first_at, started_at AS last_at, {amounts}
-        FROM c {PARTS[part].format(join=db.JOIN_TEXTS)}"""
+        FROM c {PARTS[facet].format(join=db.JOIN_TEXTS)}"""
 
 
 LEAST_LOSS = 1024  # tokens. Providers cache no less

@@ -14,6 +14,8 @@ TERM = re.compile(r'(?<!\S)"([^"]*[^"\s][^"]*)"(?!\S)|(\S+)')
 SPELLINGS = {" ": r"(?:\s|\\[nrt])+", "\\": r"\\\\?", '"': r'\\?"'}
 HUGE = "turnloghugeitem"  # in PostgreSQL's index, in place of the words of such an item
 MOST_CLUES, CLUE_LENGTH = 16, 100  # that the database is given
+RECENT = 5_000  # items that are read without the index
+LIVE = "generation = (SELECT id FROM generations WHERE live) AND NOT deleted"
 AROUND = 80  # characters of a snippet on each side
 COLUMNS = "user_id, id, session_id, thread_id, kind, name, at"
 
@@ -53,12 +55,24 @@ def _snippet(match: re.Match[str]) -> list[str]:
 
 
 def _candidates(db: Database, terms: list[str], only: Filter, limit: int) -> Iterator[Row]:
-    """The latest first."""
+    """The latest first. A common word is soon found among the latest items, and a rare one by the index."""
+    if isinstance(db, SQLite):
+        word_index.update(db)
     clues = [term[:CLUE_LENGTH] for term in terms[:MOST_CLUES]]
-    source, indexed = _index(db, clues)
-    live = "generation = (SELECT id FROM generations WHERE live) AND NOT deleted", []
-    where, values = joined([indexed, live, *_scope(only), *(_like(db, clue) for clue in clues)])
-    query = f"SELECT {COLUMNS} FROM {source} WHERE {where} ORDER BY at DESC, position DESC, id LIMIT ?"
+    when = Filter(None, only.since, only.until).sql("at")
+    tests = [(LIVE, []), when, *_scope(only), *(_like(db, clue) for clue in clues)]
+    border = f"SELECT at FROM items_rows WHERE {LIVE} AND {when[0]} ORDER BY at DESC LIMIT 1 OFFSET {RECENT}"
+    borders = [row["at"] for row in db.rows(border, when[1])]
+    yield from _latest(db, "items_rows", joined([*tests, *(("at > ?", [at]) for at in borders)]), limit)
+    for at in borders:
+        source, indexed = _index(db, clues)
+        yield from _latest(db, source, joined([indexed, *tests, ("at <= ?", [at])]), limit)
+
+
+def _latest(db: Database, source: str, condition: Sql, limit: int) -> Iterator[Row]:
+    where, values = condition
+    query = f"""WITH found AS MATERIALIZED (SELECT {COLUMNS}, position FROM {source} WHERE {where})
+        SELECT {COLUMNS} FROM found ORDER BY at DESC, position DESC, id LIMIT ?"""
     seen, page = set(), 4 * limit
     while True:
         rows = db.rows(query, [*values, page])
@@ -74,7 +88,6 @@ def _index(db: Database, clues: list[str]) -> tuple[str, Sql]:
     if not words:
         return "items_rows", ("TRUE", [])
     if isinstance(db, SQLite):
-        word_index.update(db)
         match = " AND ".join(f'"{word}"' + "*" * is_open for word, is_open in words)
         source = "(SELECT rowid AS hit FROM words WHERE words MATCH ?) CROSS JOIN items_rows"
         return source, ("items_rows.rowid = hit", [match])
@@ -91,7 +104,6 @@ def _like(db: Database, clue: str) -> Sql:
 
 def _scope(only: Filter) -> Iterator[Sql]:
     yield only.whose()
-    yield Filter(None, only.since, only.until).sql("at")
     place = Filter(
         **{name: getattr(only, name) for name in ("repository", "branch", "label", "model", "client")}
     )

@@ -21,7 +21,7 @@ def prompts(db: Database, only: Filter, kind: str = "system", limit: int = 50) -
     first_at and last_at. A version belongs to one user.
     """
     column = {"system": "system_id", "tools": "tools_id"}[kind]
-    source, values = sums.spending(db, only, None)
+    source, values = sums.spending(db, only)
     query = f"""SELECT user_id, {column} AS id, CAST(sum(calls) AS BIGINT) AS calls,
             count(DISTINCT session_id) AS sessions, min(first_at) AS first_at, max(last_at) AS last_at,
             max(client) AS client, max(client_version) AS client_version, max(model) AS model

@@ -57,9 +57,9 @@ def find_session(db: Database, name: str, user: str | Filter | None) -> Row:
 
 def session_rows(db: Database, table: str, session: Row) -> list[Row]:
     """With those of the hidden thread that titled the session, which is part of its cost."""
-    query = (
-        f"SELECT * FROM {table} WHERE user_id = ? AND session_id IN (?, ?) ORDER BY {EXPORT_ORDER[table]}, id"
-    )
+    # Materialized, or SQLite would walk a whole index to save the sorting.
+    query = f"""WITH found AS MATERIALIZED (SELECT * FROM {table} WHERE user_id = ? AND session_id IN (?, ?))
+        SELECT * FROM found ORDER BY {EXPORT_ORDER[table]}, id"""
     return db.rows(query, _session_ids(session))
 
 

@@ -64,8 +64,8 @@ def _kind(group: str) -> str:
 
 def _sums(db: Database, kinds: list[str], only: Filter) -> list[Row]:
     keys = [day_sql(only.zone) if kind == "day" else GROUPS[kind] for kind in kinds]
-    part = kinds[-1] if GROUPS[kinds[-1]] == "part" else None
-    source, values = summed.spending(db, only, part)
+    facet = kinds[-1] if kinds[-1] in facts.PARTS else "plain"
+    source, values = summed.spending(db, only, facet)
     query = f"""SELECT {", ".join(f"{key} AS key{n}" for n, key in enumerate(keys))},
         {", ".join(f"sum({name}) AS {name}" for name in AMOUNTS)}
         FROM ({source}) facts GROUP BY {", ".join(str(n + 1) for n in range(len(keys)))}"""
