@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from ..proxy_edge import gaps
+from ..proxy_edge import gaps, membership
 from ..proxy_edge.spool import Spool, waiting
 from ..sinks import erasure, generations
 from ..sinks.database import MIGRATIONS, Database, open_embedded
@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 SHIP_TIMEOUT_S = 30
 
 
+def is_local(settings: Settings) -> bool:
+    """Whether commands work on the embedded tables. A joined home keeps its own records there too."""
+    return not settings.database_url and (not settings.kafka or bool(membership.read(settings.home)))
+
+
 @contextlib.contextmanager
 def tables(settings: Settings) -> Iterator[Database]:
     """The team's database, or else the embedded one, brought up to date."""
@@ -27,7 +32,7 @@ def tables(settings: Settings) -> Iterator[Database]:
         from ..sinks.postgres import Postgres
 
         db = Postgres(settings.database_url)
-    elif settings.kafka:
+    elif not is_local(settings):
         raise UserError("in team mode, this command needs TURNLOG_DATABASE_URL")
     else:
         process_spool(settings)
@@ -48,7 +53,7 @@ def changing_tables(settings: Settings) -> contextlib.AbstractContextManager[Dat
 def process_spool(settings: Settings, pipeline: "Pipeline | None" = None) -> None:
     """Does a worker's work, and loads the stages only if there is any."""
     gaps.report(settings)
-    with Spool(settings) as spool, contextlib.closing(open_embedded(settings)) as db:
+    with Spool(settings, "embedded") as spool, contextlib.closing(open_embedded(settings)) as db:
         before = settings.expiry()
         expired = before and erasure.has_expired(db, before)
         behind = [lag.generation.id for lag in generations.lags(db) if lag.generation.live]
@@ -91,10 +96,11 @@ def order(record: "Record", user: str, session: str, at: datetime | None = None)
 
 
 def enqueue(settings: Settings, messages: Iterable[tuple[str, list[bytes]]]) -> None:
-    """Puts each user's messages behind all that this home has captured."""
-    with Spool(settings) as spool:
+    """Puts each user's messages behind all that this home has captured, on their way to `tables`."""
+    local = is_local(settings)
+    with Spool(settings, "embedded" if local else "team") as spool:
         for user, theirs in messages:
-            if settings.invitation and user != settings.user:  # workers would reject them
+            if not local and settings.invitation and user != settings.user:  # workers would reject them
                 raise UserError(
                     f"this home's invitation speaks only for {settings.user}:"
                     " use a TURNLOG_HOME that has the administrator's Kafka login"
@@ -103,13 +109,21 @@ def enqueue(settings: Settings, messages: Iterable[tuple[str, list[bytes]]]) -> 
 
 
 def hand_on(settings: Settings) -> None:
-    if not settings.kafka:
-        return process_spool(settings)
+    if not settings.kafka or membership.read(settings.home):
+        process_spool(settings)
+    if not is_local(settings) and (delay := ship(settings)):
+        raise UserError(f"{delay}; the order waits in the spool")
+
+
+def ship(settings: Settings) -> str | None:
+    """Why the team's spool is not empty yet, in an outage. It raises for a refusal, which does not pass."""
     from ..proxy_edge import courier
     from ..proxy_edge.shipper import Shipper
 
     shipper = Shipper(settings)
-    if not shipper.drain(SHIP_TIMEOUT_S) and waiting(settings, "team"):
-        courier.leave_behind(settings)
-        raise UserError(f"{shipper.trouble or 'Kafka is slow'}; the order waits in the spool")
-    return None
+    if shipper.drain(SHIP_TIMEOUT_S) or not waiting(settings, "team"):
+        return None
+    courier.leave_behind(settings)
+    if shipper.refused:
+        raise UserError(f"{shipper.trouble}; the order waits in the spool")
+    return shipper.trouble or "Kafka is slow"

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from ..proxy_edge.spool import waiting
+from ..proxy_edge import membership
+from ..proxy_edge.spool import Spool, waiting
 from ..sources import transcript_files as files
 from ..sources.importer import Importer, Report
-from ..topics import sqlite
+from ..topics import invitation, sqlite
 from ..topics.errors import UserError
 from ..topics.liveness import SILENCE
 from ..topics.settings import Settings
@@ -23,6 +24,7 @@ from .output import plural
 
 # A user's records share a partition. At this pace a worker keeps up, so live ones do not wait.
 TEAM_BYTES_PER_S = 8 * 2**20
+JOINED_BACKLOG_BYTES = 64 * 2**20
 POLL_S = 1
 LONGEST_SCAN_GAP_S = 30
 SCAN_SHARE = 0.01  # of a watcher's time, for looking through all files. Recent ones are polled
@@ -31,7 +33,7 @@ SCAN_SHARE = 0.01  # of a watcher's time, for looking through all files. Recent 
 def arguments(parser: ArgumentParser) -> None:
     parser.add_argument("path", nargs="?", type=Path, help="a file or folder; default: the clients' homes")
     parser.add_argument("--watch", action="store_true", help="keep importing what is added, until stopped")
-    parser.add_argument("--since", type=moment, metavar="TIME", help="only files that changed since then")
+    parser.add_argument("--since", type=moment, metavar="TIME", help="only files with a message since then")
     parser.add_argument(
         "--again", action="store_true", help="read all files from their start; nothing doubles"
     )
@@ -41,11 +43,11 @@ def run(settings: Settings, args: Namespace) -> int:
     if args.path and not args.path.expanduser().exists():
         raise UserError(f"there is no file or folder {str(args.path)!r}")
     roots = [args.path.expanduser()] if args.path else files.usual_folders()
-    since = args.since.timestamp() * 1e9 if args.since else 0
+    since = args.since.timestamp() if args.since else 0
     if args.watch:
-        _watch(settings, roots, since, args.again)
-    with contextlib.closing(Importer(settings, Delivery(settings, False), args.again)) as importer:
-        report, found = _scan(importer, roots, since)
+        watch(settings, roots, since, args.again)
+    with contextlib.closing(Importer(settings, Delivery(settings, False), args.again, since)) as importer:
+        report, found = _scan(importer, roots)
         known = importer.transcripts(found)
     update_cxdb(settings)
     _complain(report.problems)
@@ -69,7 +71,12 @@ class Delivery:
 
     def __call__(self, read: int) -> None:
         if self._settings.kafka:
-            self._ship(read)
+            self._leave_to_service() if self._patient and membership.read(
+                self._settings.home
+            ) else self._ship()
+            now = time.monotonic()
+            self._ready_at = max(self._ready_at + read / TEAM_BYTES_PER_S, now - 1)
+            time.sleep(max(0, self._ready_at - now))
         elif read or waiting(self._settings, "embedded"):
             self._process()
 
@@ -85,7 +92,17 @@ class Delivery:
         if self._settings.cxdb_url and self._patient:
             Caller(self._settings).call()
 
-    def _ship(self, read: int) -> None:
+    def _leave_to_service(self) -> None:
+        """A joined home reads on in an outage, so that its own tables stay current."""
+        from ..proxy_edge import courier
+
+        with Spool(self._settings) as spool:
+            if spool.oldest_age() is not None:
+                courier.leave_behind(self._settings)
+            while spool.size() > min(JOINED_BACKLOG_BYTES, self._settings.spool_cap_mb * 2**18):
+                time.sleep(POLL_S)
+
+    def _ship(self) -> None:
         from ..proxy_edge import courier
         from ..proxy_edge.shipper import Shipper
 
@@ -97,17 +114,14 @@ class Delivery:
                 raise UserError(f"{cause}; run the import again to go on from here")
             _complain([f"{cause}; the import waits"])
             shipper.drain(None, patient=True)
-        now = time.monotonic()
-        self._ready_at = max(self._ready_at + read / TEAM_BYTES_PER_S, now - 1)
-        time.sleep(max(0, self._ready_at - now))
 
 
 def _scan(
-    importer: Importer, roots: list[Path], since: float, quiet: bool = False
+    importer: Importer, roots: list[Path], quiet: bool = False
 ) -> tuple[Report, dict[str, files.Found]]:
     report = Report()
     found = files.find(roots, report.problems)
-    changed = importer.changed(each for each in found.values() if each.modified >= since)
+    changed = importer.changed(found.values())
     if changed and not quiet and sys.stderr.isatty():
         from tqdm import tqdm
 
@@ -119,24 +133,38 @@ def _scan(
     return report, found
 
 
-def _watch(settings: Settings, roots: list[Path], since: float, again: bool) -> NoReturn:
+def watch(
+    settings: Settings, roots: list[Path], since: float, again: bool = False, wait: float = 0
+) -> NoReturn:
+    """`wait` is for another watcher to leave."""
+    invited = bool(settings.invitation)
     lock = settings.private_file(f"watch-{zlib.crc32(ascii(roots).encode()):08x}.lock")
     try:
-        with sqlite.exclusive(lock, 0):
+        with sqlite.exclusive(lock, wait):
             output.lines([f"Watching {', '.join(map(str, roots))}. Ctrl-C stops it."])
             while True:  # a new exclusion must hold from the next line on
-                config, settings = files.look(str(settings.config_file)), Settings()
-                with contextlib.closing(Importer(settings, Delivery(settings, True), again)) as importer:
-                    for _ in _passes(importer, roots, since):
+                config, settings = _config(settings), Settings()
+                if bool(settings.invitation) != invited:  # going on would upload history unasked
+                    raise UserError(
+                        f"this home has {'left its' if invited else 'joined a'} team, so the watch ends"
+                    )
+                with contextlib.closing(
+                    Importer(settings, Delivery(settings, True), again, since)
+                ) as importer:
+                    for _ in _passes(importer, roots):
                         time.sleep(POLL_S)
-                        if files.look(str(settings.config_file)) != config:
+                        if _config(settings) != config:
                             break
                 again = False
     except sqlite.Busy:
         raise UserError("another `turnlog import --watch` is watching these files") from None
 
 
-def _passes(importer: Importer, roots: list[Path], since: float) -> Iterator[None]:
+def _config(settings: Settings) -> object:
+    return files.look(str(settings.config_file)), (settings.home / invitation.FILE).exists()
+
+
+def _passes(importer: Importer, roots: list[Path]) -> Iterator[None]:
     told: set[str] = set()
     recent: list[str] = []
     scan_at = 0.0
@@ -145,8 +173,8 @@ def _passes(importer: Importer, roots: list[Path], since: float) -> Iterator[Non
             importer.take(importer.changed(filter(None, map(files.look, recent))), report := Report())
         else:
             began = time.process_time()
-            report, found = _scan(importer, roots, since, quiet=bool(scan_at))
-            lately = max(since, (time.time() - SILENCE.total_seconds()) * 1e9)
+            report, found = _scan(importer, roots, quiet=bool(scan_at))
+            lately = (time.time() - SILENCE.total_seconds()) * 1e9
             recent = [path for path, each in found.items() if each.modified >= lately]
             spent = 0 if report.files else time.process_time() - began
             scan_at = time.monotonic() + min(LONGEST_SCAN_GAP_S, spent / SCAN_SHARE)

@@ -44,6 +44,8 @@ APART = {
     "analyst": ("analyst", "let a PostgreSQL role read everything but conversation text"),
     "invite": ("invite", "make one laptop's credential for the team's Kafka"),
     "revoke": ("revoke", "end a laptop's credential, or all of a user's"),
+    "join": ("join", "capture this laptop for a team, given its invitation"),
+    "uninstall": ("uninstall", "undo `join`, and remove the hooks and background processes"),
     "partitions": ("partitions", "show or raise the number of the raw topic's partitions"),
     "fixture": ("fixture", "write a session's structure, without its content, for a bug report"),
 }

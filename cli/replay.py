@@ -55,7 +55,7 @@ def _fill(settings: Settings, db: Database) -> None:
 
         try:
             report()
-            if settings.kafka:
+            if settings.database_url:
                 asyncio.run(_follow_workers(settings, db, report))
             else:
                 from ..agents import embedded

@@ -13,7 +13,7 @@ import time
 
 from ..topics import sqlite
 from ..topics.settings import Settings
-from . import gaps
+from . import gaps, membership
 from .detached import detach
 from .spool import waiting
 
@@ -23,6 +23,8 @@ POLL_S = 0.5
 
 def leave_behind(settings: Settings) -> bool:
     """Sees that a courier runs for these settings. False if none can be started."""
+    if membership.runs(settings.home, "shipper"):  # a joined home's service does its work
+        return True
     access = [
         getattr(settings, name) for name in ("kafka_tls", "kafka_ca", "kafka_username", "kafka_password")
     ]

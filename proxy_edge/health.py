@@ -5,7 +5,7 @@ from typing import Any
 
 from ..topics.errors import UserError
 from ..topics.settings import Settings
-from . import courier, gaps
+from . import courier, gaps, membership
 from .privacy import Privacy
 from .spool import FILES, Spool, mode_of, waiting
 
@@ -13,6 +13,8 @@ from .spool import FILES, Spool, mode_of, waiting
 def laptop_status(settings: Settings) -> dict[str, Any]:
     """Creates nothing. A value that cannot be read is None, and `problems` says why."""
     mode, privacy, problems = mode_of(settings), Privacy(settings), []
+    joined = membership.read(settings.home)
+    running = [service for service in membership.SERVICES if membership.runs(settings.home, service)]
     status: dict[str, Any] = {
         "mode": mode,
         "spool_messages": None,
@@ -23,7 +25,7 @@ def laptop_status(settings: Settings) -> dict[str, Any]:
         "gaps": gaps.total(settings),
         "paused": None,
         "usage_only": settings.usage_only,
-        "shipper_running": courier.is_running(settings),
+        "shipper_running": courier.is_running(settings) or "shipper" in running,
         "problems": problems,
     }
     try:
@@ -33,7 +35,8 @@ def laptop_status(settings: Settings) -> dict[str, Any]:
                 status["spool_oldest_age_s"] = spool.oldest_age()
         else:
             status["spool_messages"] = status["spool_bytes"] = 0
-        status["other_mode_messages"] = sum(waiting(settings, other) for other in FILES if other != mode)
+        others = [other for other in FILES if other != mode and not joined]  # there it holds the copies
+        status["other_mode_messages"] = sum(waiting(settings, other) for other in others)
     except (OSError, sqlite3.Error, UserError) as error:
         problems.append(f"the spool cannot be read: {error}")
     try:
@@ -43,4 +46,6 @@ def laptop_status(settings: Settings) -> dict[str, Any]:
             problems.append(doubt)
     except UserError as error:
         problems.append(str(error))
+    if joined and (idle := [service for service in membership.SERVICES if service not in running]):
+        problems.append(f"no {' and no '.join(idle)} is running: run `turnlog join --start`")
     return status

@@ -8,8 +8,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+from ..proxy_edge import membership
 from ..topics.errors import UserError
 from ..topics.settings import Settings
 from .hook import APPROVAL, FOLDER, TURN, digest
@@ -93,6 +95,7 @@ def main() -> None:
     message = json.load(sys.stdin.buffer)  # before the slow imports: on Windows, the hook waits for this
     failure = os.path.join(os.environ["TURNLOG_HOME"], FAILURE)
     try:
+        membership.carry_variables(Path(os.environ["TURNLOG_HOME"]))
         record(Settings(), message, os.environ)
     except Exception as error:
         # Any other message might quote the payload.

@@ -22,6 +22,7 @@ from . import transcript_records as records
 from .bookmarks import Bookmark, Bookmarks
 from .outlet import Outlet
 from .transcript_files import Found, Header
+from .transcript_lines import DIALECTS
 
 BATCH_BYTES = 2**19  # in the spool
 BATCH_READ_BYTES = 8 * 2**20
@@ -40,10 +41,16 @@ class Report:
 
 
 class Importer:
-    """`deliver` is called after each batch, with the bytes that were read for it. It empties the spool."""
+    """`deliver` is called after each batch, with the bytes that were read for it. It empties the spool.
 
-    def __init__(self, settings: Settings, deliver: Callable[[int], object], again: bool = False) -> None:
-        self._settings, self._deliver = settings, deliver
+    With `since`, a Unix time, it takes only the files that hold a message from then on.
+    """
+
+    def __init__(
+        self, settings: Settings, deliver: Callable[[int], object], again: bool = False, since: float = 0
+    ) -> None:
+        self._settings, self._deliver, self._since = settings, deliver, since
+        self._old: dict[str, Found] = {}  # as they were when they held no such message
         self._outlet, self._bookmarks = Outlet(settings), Bookmarks(settings)
         self._batch_bytes = min(BATCH_BYTES, settings.spool_cap_mb * 2**20 // 8)
         self._messages: list[bytes] = []
@@ -58,6 +65,7 @@ class Importer:
 
     def changed(self, found: Iterable[Found]) -> list[Found]:
         known = self._bookmarks.known
+        found = (it for it in found if it.modified >= self._since * 1e9 and self._old.get(it.path) != it)
         return [
             it for it in found if not (mark := known.get(it.path)) or (mark.size, mark.modified) != it[1:]
         ]
@@ -99,10 +107,13 @@ class Importer:
 
     def _bookmark(self, found: Found, report: Report) -> Bookmark | None:
         mark = self._bookmarks.known.get(found.path)
-        if mark and mark.header:
-            return mark
         try:
-            return Bookmark(found.path, files.identify(found))
+            if not (mark and mark.header):
+                mark = Bookmark(found.path, files.identify(found))
+            if mark.header and mark.at < self._since and not _speaks_since(mark, self._since):
+                self._old[found.path] = found
+                return None
+            return mark
         except (*UNREADABLE, UserError) as error:
             return report.note(found.path, error)
 
@@ -171,6 +182,15 @@ def import_paths(settings: Settings, paths: Iterable[str | Path]) -> Report:
     with contextlib.closing(Importer(settings, int)) as importer:
         importer.take(importer.changed(files.find(map(Path, paths), report.problems).values()), report)
     return report
+
+
+def _speaks_since(mark: Bookmark, since: float) -> bool:
+    """A file's own time says little: clients move and compress old ones, and add titles to them."""
+    assert mark.header
+    message = DIALECTS[mark.header.client].message
+    with files.opened(mark.path) as file:
+        said = (row for _, rows in files.lines(file) for row in rows if message(row))
+        return any((files.moment(row.get("timestamp")) or 0) >= since for row in said)
 
 
 def _order(found: Found, mark: Bookmark) -> tuple[float, bool, int]:
