@@ -79,6 +79,8 @@ class Importer:
         opened = [(found, mark) for found in changed if (mark := self._bookmark(found, report))]
         opened.sort(key=lambda pair: _order(*pair))
         for found, mark in opened:
+            records.look_ahead(self._outlet, mark, found.modified / 1e9)
+        for found, mark in opened:
             left = found.size
             for piece in self._pieces(found, mark, report):
                 report.sessions.update([piece.mark.session] * bool(piece.messages))

@@ -33,6 +33,7 @@ class Outlet:
         if self.exclusion.fault:  # an unusable entry may have meant any directory
             raise UserError(self.exclusion.fault)
         self.stream, self._seq = secrets.token_hex(12), 0
+        self.private_from: dict[str, float] = {}  # by session: when one of its subagents became private
         self._places: dict[str, tuple[float, Provenance]] = {}
 
     def clean(self, text: str) -> str:

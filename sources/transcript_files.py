@@ -15,7 +15,7 @@ import zstandard
 from ..topics.errors import UserError
 from ..topics.jsontext import as_object, dig
 from ..topics.records import Client
-from .transcript_lines import Json, parsed
+from .transcript_lines import CLAUDE_UNUSED, Json, parsed
 
 SUFFIXES = (".jsonl", ".jsonl.zst")  # Codex compresses the rollouts that it has not used lately
 ARCHIVE = "archived_sessions"
@@ -114,7 +114,11 @@ def identify(found: Found) -> Header | None:
     with opened(found.path) as file:
         if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # pyright: ignore
             raise UserError("it is saved as UTF-16, and transcripts are UTF-8")
-        for row in (row for _, rows in islice(lines(file), OPENING_LINES) for row in rows):
+        # A fork can begin with a note for each prompt of its origin.
+        telling = (
+            rows for _, rows in lines(file) if not rows or str(rows[0].get("type")) not in CLAUDE_UNUSED
+        )
+        for row in (row for rows in islice(telling, OPENING_LINES) for row in rows):
             started = started or moment(row.get("timestamp"))
             at = started or found.modified / 1e9
             if row.get("type") == "session_meta":

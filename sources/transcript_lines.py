@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..proxy_edge.usage_only import Shape, keep, numbers, words
+from ..proxy_edge.usage_only import SEARCH, Shape, keep, numbers, words
 from ..topics.jsontext import as_object, dig, loads, objects, pruned
 from ..topics.records import Client
 
@@ -41,7 +41,7 @@ CLAUDE_BARE: Shape = words(
     """type subtype uuid parentUuid timestamp isSidechain agentId version entrypoint isAbortedMidStream
     credential"""
 ) | {"message": words("id model role stop_reason") | {"usage": numbers}}
-CODEX_BARE: Shape = words("type timestamp ordinal") | {
+CODEX_BARE: dict[str, Shape] = words("type timestamp ordinal") | {
     "payload": words(
         """type id turn_id response_id model service_tier cli_version originator forked_from_id num_turns
         subagent_history_start_ordinal"""
@@ -114,7 +114,10 @@ def _codex(line: Json) -> Line | None:
 
 
 def _bare_codex(line: Json) -> Json | None:
-    return None if line.get("type") == "response_item" else keep(CODEX_BARE, line)
+    if line.get("type") != "response_item":
+        return keep(CODEX_BARE, line)
+    is_billed = dig(line, "payload", "type") == "web_search_call"
+    return keep({**CODEX_BARE, "payload": SEARCH}, line) if is_billed else None
 
 
 def _only(fields: Json, *names: str) -> Json:

@@ -332,3 +332,79 @@ def test_usage_only_exclusion_and_forget_hold_for_transcripts(client, tmp_path):
     settings = Settings({"TURNLOG_HOME": str(tmp_path / "other"), "TURNLOG_USER": USER})
     Privacy(settings).withhold(diary.session)
     assert not import_paths(settings, [diary.path]).sessions
+
+
+def paused(home, diary, work):
+    """The diary's clock is the real one from here on."""
+    Privacy(home.settings).pause()
+    diary.tape.now = time.time()
+    work()
+    wait_for(lambda: time.time() > diary.tape.now)
+    Privacy(home.settings).resume()
+    diary.tape.now = time.time()
+
+
+@pytest.mark.parametrize("client", [ClaudeDiary, CodexDiary])
+def test_a_pause_in_which_only_a_subagent_worked_holds_for_its_parent(client, home):
+    parent = client(home.folder, today(-100)).turn("Before.", "Public.")
+    parent.prompt("Ask.")
+    parent.answer(Reply(tool_calls=[call := ToolCall("Agent", {"prompt": "Look."})]))
+    if client is ClaudeDiary:
+        child = ClaudeDiary(home.folder, parent.tape)
+        child.session, child.agent = parent.session, "a1"
+    else:
+        child = CodexDiary(home.folder, parent.tape, parent_thread_id=parent.session)
+    child.prompt("Look.")
+    paused(home, child, lambda: child.answer(Reply("Private.")))
+    parent.result(call.id, "Private.")
+    parent.answer(Reply("It says: Private."))
+    assert home.take().texts("prompt", "assistant") == ["Before.", "Public.", "Ask."]
+    assert (b"Private" in home.raw, len(home.tables.calls)) == (False, 3)
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_what_a_private_fork_notes_before_its_copy_is_private(public, home):
+    origin = ClaudeDiary(home.folder, today(-100))
+    if public:
+        origin.turn("Before.")
+    paused(home, origin, lambda: origin.turn("Private."))
+    fork = ClaudeDiary(home.folder, origin.tape)
+    fork.write(type="queue-operation", operation="enqueue", content="Private too.")
+    title = "" if public else '{"type":"ai-title","aiTitle":"Private matters"}\n'
+    copy = origin.path.read_text().replace(origin.session, fork.session)
+    fork.path.write_text(title + fork.path.read_text() + copy)
+    fork.turn("Private too.")
+    assert home.take().texts("prompt") == ["Before."] * public
+    assert b"Private" not in home.raw
+
+
+@pytest.mark.parametrize("client", [ClaudeDiary, CodexDiary])
+def test_a_short_answer_that_a_private_session_also_gave_hides_nothing(client, tmp_path):
+    home = Home(tmp_path, TURNLOG_EXCLUDE="/private")
+    for diary in (client(tmp_path, directory="/private"), public := client(tmp_path)):
+        diary.prompt(f"Tidy {diary.directory}.")
+        home.take()
+        diary.answer(Reply("Done."))  # a watcher reads it apart from its prompt
+        home.take()
+    assert spoken(home.tables) == public.said
+
+
+def test_searches_are_billed_in_a_usage_only_rollout(tmp_path):
+    diary = CodexDiary(tmp_path)
+    diary.prompt("Private.")
+    for kind in ("search", "open_page", "search"):
+        diary.item({"type": "web_search_call", "action": {"type": kind, "query": "Private"}})
+    diary.answer(Reply("Found."))
+    diary.turn("More.")
+    full, bare = fold([imported(diary.path)]), Home(tmp_path, TURNLOG_USAGE_ONLY="true")
+    assert [call["web_searches"] for call in bare.take().calls] == [2, 0]
+    assert [call["cost_usd"] for call in bare.tables.calls] == [call["cost_usd"] for call in full.calls]
+    assert (bare.tables.items, b"Private" in bare.raw) == ([], False)
+
+
+def test_a_transcript_is_found_behind_any_number_of_notes(home):
+    diary = ClaudeDiary(home.folder)
+    for _ in range(transcript_files.OPENING_LINES):
+        diary.write(type="file-history-snapshot", snapshot={})
+    diary.turn("One.")
+    assert spoken(home.take()) == diary.said

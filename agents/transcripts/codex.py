@@ -52,6 +52,7 @@ class Thread:
     output: Output | None = None
     billed: Output | None = None  # the last, while nothing has followed it
     last: Block | None = None
+    searches: int = 0  # in the response that is not billed yet
     turns: list[Place] = field(default_factory=list)  # before each prompt
     ends: dict[str, tuple[Place, int]] = field(default_factory=dict)  # of turns, by file and line
     # `token_count` repeats itself, and is all that old releases have.
@@ -146,8 +147,10 @@ class Codex:
 
     def _item(self, thread: Thread, item: Json) -> None:
         item = {name: value for name, value in item.items() if name not in ("ordinal", "line")}
-        for block in responses.read_message(item, self._desk.drift):
-            self._block(thread, block, item)
+        thread.searches += _is_search(item) and not thread.copied_at
+        if not thread.scribe.page.record.usage_only:
+            for block in responses.read_message(item, self._desk.drift):
+                self._block(thread, block, item)
 
     def _block(self, thread: Thread, block: Block, item: Json) -> None:
         scribe, before, thread.last = thread.scribe, thread.last, block
@@ -216,7 +219,7 @@ class Codex:
         named = {"id": payload.get("response_id"), "model": payload.get("model") or thread.model}
         read_usage(response, named | {"usage": reported, "service_tier": thread.tier})
         output, thread.output = thread.output or Output(scribe.asked, scribe.conversation.tip), None
-        response.tokens.web_searches = sum(map(_is_search, output.items))
+        response.tokens.web_searches, thread.searches = thread.searches, 0
         output.call, thread.billed = scribe.charge(response, output.asked, payload["line"]), output
         scribe.attribute(output.items, output.call)
 
@@ -238,6 +241,7 @@ class Codex:
 
     def _turn_started(self, thread: Thread, event: Json) -> None:
         thread.scribe.working, thread.output, thread.billed = True, None, None
+        thread.searches = 0
         thread.scribe.turn = string(event.get("turn_id")) or None
 
     def _turn_ended(self, thread: Thread, event: Json) -> None:
@@ -306,5 +310,5 @@ def _lacks_records(version: str | None) -> bool:
     return [int(part) for part in re.findall(r"\d{1,9}", version or "")[:2]] < [0, 177]
 
 
-def _is_search(item: Item) -> bool:
-    return item.name == "web_search" and dig(item.text, "action", "type") in ("search", None)
+def _is_search(item: Json) -> bool:
+    return item.get("type") == "web_search_call" and dig(item, "action", "type") in ("search", None)
