@@ -6,7 +6,7 @@ the value is chosen among those. So the result does not depend on the order of d
 
 from collections import Counter
 from collections.abc import Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 from ..topics.liveness import OVER, SILENCE
@@ -16,8 +16,8 @@ from ..topics.rows import Source, State
 class Facet(NamedTuple):
     writers: tuple[str, ...]  # the best first
     fields: str = ""
-    # The latest word counts, whoever said it. A transcript's does only once the others have gone silent.
-    by_time: bool = False
+    by_time: bool = False  # the latest word counts, whoever said it
+    silence: timedelta = SILENCE  # but a transcript's only once the others have been silent for this long
 
 
 FACETS = {
@@ -29,10 +29,10 @@ FACETS = {
         ("wire", "app_server", "hook", "transcript"), "host labels directory repository branch"
     ),
     "terminal": Facet(("hook", "app_server"), "terminal pid", by_time=True),
-    "lifecycle": Facet(
-        ("hook", "app_server", "wire", "transcript"), "state subagent archived vanished", True
-    ),
-    "approval": Facet(("hook", "app_server"), "approval settled"),
+    "lifecycle": Facet(("hook", "app_server", "wire", "transcript"), "state subagent vanished", True),
+    "archive": Facet(("app_server", "transcript"), "archived", True, timedelta(0)),
+    "approval": Facet(("hook", "app_server"), "approval"),
+    "settlement": Facet(("hook", "app_server", "wire"), "settled"),
     # The rows of these two are merged by `ledger` and `bill`. A replay is history that a request repeats.
     "conversation": Facet(("wire", "transcript", "replay")),
     "usage": Facet(("wire", "transcript")),
@@ -138,4 +138,4 @@ def _choose(facet: Facet, claims: list[Claim]) -> Claim | None:
         return min(claims, key=lambda claim: facet.writers.index(claim.witness.source))
     latest = max(claims, key=lambda claim: claim.order)
     live = max((each for each in claims if each.witness.source != "transcript"), key=lambda each: each.order)
-    return latest if latest.witness.at - live.witness.at > SILENCE else live
+    return latest if latest.witness.at - live.witness.at > facet.silence else live

@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
 
@@ -128,7 +129,7 @@ class SessionFold:
 
     def _signal(self, head: codec.Head, signal: Signal, payload: Json) -> None:
         witness, place = Witness(signal.started_at, head.seq, signal.source), workplace_of(signal.provenance)
-        observed = False
+        observed, at = False, signal.started_at
         for number, said in enumerate(TRANSLATORS[signal.source](signal, payload, self._note_drift)):
             if isinstance(said, Observation):
                 self._overview.facets.observe(witness, *said)
@@ -142,9 +143,10 @@ class SessionFold:
                 source=signal.source,
                 type=said.type[:200],
                 payload=bounded(said.payload),
-                at=signal.started_at,
+                at=at,
             )
             self._emit(event)
+            at += timedelta(microseconds=1)  # so that time alone orders them, for every reader
         if observed and signal.source != "transcript":  # what becomes of a file is no sign of life
             self._overview.works_at(witness, place.model_copy(update={"client": signal.client}))
             for name, value in (("terminal", signal.terminal), ("pid", signal.pid)):
@@ -269,10 +271,13 @@ class SessionFold:
         observe(witness, "originator", who.originator)
         calls_tool = response.stop_reason == "tool_use" or any(b.kind == "tool_call" for b in response.blocks)
         goes_on = calls_tool or response.status == "broken"
+        # A thread makes no request while it waits for an approval.
         if who.purpose == "turn" and strand.row.kind == "main":
             observe(witness, "state", "running" if goes_on else "idle")
+            observe(witness, "settled", True)
         elif who.purpose == "turn" and who.thread:
             observe(witness, "subagent", goes_on, who.thread)
+            observe(witness, "settled", True, who.thread)
 
     def _aside(self, call: Call, who: Identity, history: list[Message], response: Response) -> Place:
         """A side request quotes a history and adds nothing to it. Only its answer is kept."""

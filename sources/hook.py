@@ -57,6 +57,8 @@ def digest(given: dict, home: str) -> dict | None:
     """The part of a payload that is needed, with what was open in its thread. None if it is no news."""
     payload = {name: given[name] for name in FIELDS if isinstance(given.get(name), str | bool)}
     event, tool_input = payload["hook_event_name"], given.get("tool_input")
+    if event in AFTER_TOOLS:
+        payload.pop("error", None)  # there it is the tool's output
     tool_input = tool_input if isinstance(tool_input, dict) else {}
     subject = {name: tool_input[name] for name in SUBJECTS if isinstance(tool_input.get(name), str)}
     approval, turn = (_Note(home, kind, payload) for kind in (APPROVAL, TURN))

@@ -126,6 +126,8 @@ def test_each_hook_gives_the_right_state_in_any_order_of_delivery(tmp_path, clie
         types = " ".join(row.type for row in new if isinstance(row, Event))
         assert (number, session.state, session.live_subagents, types) == (number, state, subagents, events)
         assert bool(session.approval) == (state == "waiting")
+        times = [event.at for event in follower.of(Event)]
+        assert times == sorted(set(times)), "time alone must put the events in order"
         for _ in range(3):
             other = Follower()
             for each in chance.sample(sent, len(sent)):
@@ -148,6 +150,14 @@ def test_an_approval_names_what_the_tool_acts_on(tmp_path, fields, approval):
     follower = Follower()
     follower.take("codex", 0, hook.digest(payload("PermissionRequest", fields), str(tmp_path)))
     assert follower.of(Session)[0].approval == follower.of(Event)[0].payload == approval
+
+
+def test_the_output_of_a_failed_tool_is_not_kept(tmp_path):
+    failed = payload("PostToolUseFailure", PUSH | {"is_interrupt": True, "error": "Exit code 1: its output"})
+    assert "error" not in hook.digest(failed, str(tmp_path))
+    assert (
+        hook.digest(payload("StopFailure", {"error": "rate_limit"}), str(tmp_path))["error"] == "rate_limit"
+    )
 
 
 def test_an_unknown_hook_is_drift_and_makes_no_session():

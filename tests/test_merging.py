@@ -5,15 +5,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from diaries import DIARIES, ClaudeDiary, CodexDiary, imported, spoken
-from fake_provider import Reply
+from fake_provider import Reply, ToolCall
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tape import PRICES, fold
+from tape import PRICES, USER, as_bytes, fold
 
 from turnlog.agents.facets import FACET_OF, FACETS, Facets, Witness
 from turnlog.agents.pipeline import Pipeline
 from turnlog.agents.surfaces import surface_of
-from turnlog.topics import liveness
+from turnlog.topics import codec, liveness
+from turnlog.topics.records import Signal
 
 NOON = datetime(2027, 1, 2, 12, tzinfo=UTC)
 SOURCES = ("wire", "transcript", "hook", "app_server")
@@ -206,6 +207,11 @@ RUNNING, EDIT = said("hook", 0, "state", "running"), {"tool": "Edit", "path": "c
         ([said("hook", 1, "approval", EDIT), said("hook", 2, "settled", True, "a")], {"state": "waiting"}),
         ([said("hook", 1, "approval", EDIT), said("hook", 2, "state", "idle")], {"state": "idle"}),
         ([RUNNING, said("wire", 1, "approval", EDIT)], {"state": "running"}),
+        ([said("hook", 1, "approval", EDIT), said("transcript", 2, "settled", True)], {"state": "waiting"}),
+        (
+            [said("app_server", 1, "archived", False), said("transcript", 2, "archived", True)],
+            {"archived": True},
+        ),
         ([said("hook", 1, "state", "ended"), said("transcript", 2, "state", "running")], {"state": "ended"}),
         (
             [said("hook", 1, "state", "ended"), said("transcript", 40, "state", "running")],
@@ -241,6 +247,32 @@ def test_a_silent_session_is_no_longer_running(state, minutes, now):
     seen = liveness.as_of(NOON + timedelta(minutes=minutes), row)
     assert (seen["state"], seen["title"]) == (now, "Kept")
     assert bool(seen["approval"]) == bool(seen["live_subagents"]) == (now == "waiting")
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("in_subagent", [False, True])
+def test_only_a_later_request_of_the_same_thread_settles_an_approval(in_subagent, reverse, tmp_path):
+    asker, other = ClaudeDiary(tmp_path), ClaudeDiary(tmp_path)
+    other.tape, other.session = asker.tape, asker.session
+    (asker if in_subagent else other).agent = "a1"
+    asker.prompt("Push.")
+    asker.answer(Reply(tool_calls=[call := ToolCall("Bash", {"command": "git push"})]))
+    at = datetime.fromtimestamp(asker.tape.now - 1.5, UTC)  # while that response still streams
+    facts = {"source": "hook", "client": "claude-code", "name": "PermissionRequest"}
+    head = codec.Head(user=USER, stream="hook", seq=1, session=asker.session, kind="signal", at=at)
+    record = Signal(provenance=asker.tape.provenance, started_at=at, **facts)
+    asked = list(codec.encode(head, record, as_bytes({"tool_name": "Bash", "agent_id": asker.agent})))
+
+    def approval():
+        [session] = fold([asked, asker.tape.messages][:: -1 if reverse else 1]).sessions
+        return session["approval"]
+
+    other.prompt("Look.")
+    other.answer(Reply(tool_calls=[ToolCall("Read", {})]))
+    assert approval() == {"tool": "Bash"}
+    asker.result(call.id, "Refused.")
+    asker.answer(Reply(tool_calls=[ToolCall("Read", {})]))
+    assert approval() is None
 
 
 def test_an_unknown_originator_is_reported(tmp_path):
