@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from ..topics.jsontext import as_object, dig
@@ -98,8 +98,10 @@ class Identity:
             time_results(request.history, hint)
 
     def _first(self, sources: Iterable[Source], kind: type = object) -> Any:
-        values = (self._places[place].get(name) for place, name in sources)
-        return next((each for each in values if each and each != "false" and isinstance(each, kind)), None)
+        for place, name in sources:
+            if (value := self._places[place].get(name)) and value != "false" and isinstance(value, kind):
+                return value
+        return None
 
     def _text(self, sources: Iterable[Source]) -> str | None:
         return self._first(sources, str)
@@ -202,6 +204,7 @@ SHAPES: tuple[tuple[str, Callable[[Identity], bool]], ...] = (
 )
 
 
+@lru_cache(256)
 def client_of(user_agent: str | None) -> tuple[str | None, str | None]:
     """The client's name and version."""
     if not (found := USER_AGENT.match(user_agent or "")):

@@ -56,10 +56,11 @@ class Overview:
                 self._emit(call)
 
     def locate(self, call: Call, exchange: Exchange) -> None:
-        call.host, call.labels = exchange.provenance.host, exchange.provenance.labels
-        call.client, call.client_version = client_of(exchange.request_headers.get("user-agent"))
-        for name, value in place_in(exchange.provenance, self._directory, self._repository).items():
-            setattr(call, name, value)
+        origin, (client, version) = exchange.provenance, client_of(exchange.request_headers.get("user-agent"))
+        place = place_in(origin, self._directory, self._repository)
+        vars(call).update(
+            place, host=origin.host, labels=origin.labels, client=client, client_version=version
+        )
         if not self._directory and not (self._early and self._early[-1][0] is call):
             self._early.append((call, exchange.provenance))
 

@@ -1,6 +1,7 @@
 """One name for a repository, however it was cloned."""
 
 import re
+from functools import lru_cache
 
 from ..topics.records import Provenance
 from ..topics.rows import Workplace
@@ -15,6 +16,7 @@ RESPELLINGS = (
 )
 
 
+@lru_cache(256)
 def repository_name(remote: str) -> str:
     """Such as `github.com/acme/shop`. A remote that is a local path names itself."""
     remote = remote.rstrip("/").removesuffix(".git")
@@ -30,7 +32,7 @@ def workplace_of(launch: Provenance) -> Workplace:
     return Workplace(
         host=launch.host,
         directory=launch.directory,
-        repository=repository_name(launch.git_remote) if launch.git_remote else launch.git_root,
+        repository=_repository(launch),
         branch=launch.git_branch,
         labels=launch.labels,
     )
@@ -38,10 +40,14 @@ def workplace_of(launch: Provenance) -> Workplace:
 
 def place_in(provenance: Provenance, directory: str | None, repository: str | None) -> dict[str, str | None]:
     """The client's word beats the launch's, whose git facts hold only in its own work tree."""
-    launch, directory = workplace_of(provenance), directory or provenance.directory
-    if _in_work_tree(directory, provenance) and repository in (None, launch.repository):
-        return {"directory": directory, "repository": launch.repository, "branch": launch.branch}
+    own, directory = _repository(provenance), directory or provenance.directory
+    if _in_work_tree(directory, provenance) and repository in (None, own):
+        return {"directory": directory, "repository": own, "branch": provenance.git_branch}
     return {"directory": directory, "repository": repository, "branch": None}
+
+
+def _repository(launch: Provenance) -> str | None:
+    return repository_name(launch.git_remote) if launch.git_remote else launch.git_root
 
 
 def _in_work_tree(directory: str, launch: Provenance) -> bool:
@@ -52,6 +58,7 @@ def _in_work_tree(directory: str, launch: Provenance) -> bool:
     return _inside(launch.directory, directory) and not _inside(root, directory)
 
 
+@lru_cache(256)
 def _inside(path: str, folder: str) -> bool:
     inner, outer = (each.replace("\\", "/").rstrip("/") + "/" for each in (path, folder))
     return inner.startswith(outer)

@@ -5,7 +5,7 @@ import sys
 import time
 import zlib
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -25,9 +25,12 @@ from .output import plural
 # A user's records share a partition. At this pace a worker keeps up, so live ones do not wait.
 TEAM_BYTES_PER_S = 8 * 2**20
 JOINED_BACKLOG_BYTES = 64 * 2**20
+LARGE_BYTES = 16 * 2**20  # from this size, a second process pays for its start
 POLL_S = 1
 LONGEST_SCAN_GAP_S = 30
 SCAN_SHARE = 0.01  # of a watcher's time, for looking through all files. Recent ones are polled
+
+Expecting = Callable[[int], contextlib.AbstractContextManager[object]]
 
 
 def arguments(parser: ArgumentParser) -> None:
@@ -46,8 +49,9 @@ def run(settings: Settings, args: Namespace) -> int:
     since = args.since.timestamp() if args.since else 0
     if args.watch:
         watch(settings, roots, since, args.again)
-    with contextlib.closing(Importer(settings, Delivery(settings, False), args.again, since)) as importer:
-        report, found = _scan(importer, roots)
+    delivery = Delivery(settings, False)
+    with contextlib.closing(Importer(settings, delivery, args.again, since)) as importer:
+        report, found = _scan(importer, roots, delivery.expecting)
         known = importer.transcripts(found)
     update_cxdb(settings)
     _complain(report.problems)
@@ -67,16 +71,30 @@ class Delivery:
 
     def __init__(self, settings: Settings, patient: bool) -> None:
         self._settings, self._patient, self._ready_at = settings, patient, time.monotonic()
-        self._pipeline = self._shipper = None
+        self._pipeline = self._shipper = self._processor = None
+
+    @contextlib.contextmanager
+    def expecting(self, size: int) -> Iterator[None]:
+        if size < LARGE_BYTES or self._settings.kafka:
+            yield
+            return
+        from .processor import Processor
+
+        with contextlib.closing(Processor(self._settings)) as self._processor:
+            yield
+            self._processor.begin()
+            self._processor.wait()
+        self._processor = None
 
     def __call__(self, read: int) -> None:
         if self._settings.kafka:
-            self._leave_to_service() if self._patient and membership.read(
-                self._settings.home
-            ) else self._ship()
+            has_service = self._patient and membership.read(self._settings.home)
+            self._leave_to_service() if has_service else self._ship()
             now = time.monotonic()
             self._ready_at = max(self._ready_at + read / TEAM_BYTES_PER_S, now - 1)
             time.sleep(max(0, self._ready_at - now))
+        elif self._processor:
+            self._processor.begin() if read else self._processor.wait()
         elif read or waiting(self._settings, "embedded"):
             self._process()
 
@@ -117,18 +135,19 @@ class Delivery:
 
 
 def _scan(
-    importer: Importer, roots: list[Path], quiet: bool = False
+    importer: Importer, roots: list[Path], expecting: Expecting = contextlib.nullcontext, quiet: bool = False
 ) -> tuple[Report, dict[str, files.Found]]:
     report = Report()
     found = files.find(roots, report.problems)
     changed = importer.changed(found.values())
-    if changed and not quiet and sys.stderr.isatty():
-        from tqdm import tqdm
+    with expecting(size := sum(each.size for each in changed)):
+        if changed and not quiet and sys.stderr.isatty():
+            from tqdm import tqdm
 
-        with tqdm(total=sum(each.size for each in changed), unit="B", unit_scale=True, leave=False) as bar:
-            importer.take(changed, report, bar.update)
-    else:
-        importer.take(changed, report)
+            with tqdm(total=size, unit="B", unit_scale=True, leave=False) as bar:
+                importer.take(changed, report, bar.update)
+        else:
+            importer.take(changed, report)
     importer.note_missing(roots, found)
     return report, found
 

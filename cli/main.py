@@ -65,6 +65,8 @@ def main() -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # or Python looks through all objects once more as it exits
 
 
 def _run(words: list[str]) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from ..topics import codec
 from ..topics.records import Captured, Exchange, Provenance
@@ -22,6 +23,7 @@ class Capture:
         self._user, self._stream, self._redactor = user, stream, redactor
         self._seq = 0
         self.chains = Chains(redactor)
+        self._clean_header = lru_cache(256)(self.clean)  # most of them repeat
 
     def clean(self, text: str) -> str:
         """Redacted, and free of the surrogates that stand for undecodable bytes in paths and headers."""
@@ -39,10 +41,10 @@ class Capture:
         record = Exchange(
             provenance=provenance,
             method=seen.method,
-            url=self.clean(kept_url(seen.url)),
-            request_headers=kept_headers(asked, self.clean),
+            url=self._clean_header(kept_url(seen.url)),
+            request_headers=kept_headers(asked, self._clean_header),
             status=seen.status,
-            response_headers=kept_headers(plain.answered, self.clean),
+            response_headers=kept_headers(plain.answered, self._clean_header),
             started_at=_moment(seen.started),
             first_token_at=_first_token(seen),
             ended_at=_moment(seen.ended),

@@ -94,13 +94,16 @@ class Privacy:
         return None
 
     def _any(self, query: str, *values: object) -> bool:
+        with self._errors():
+            if not (self._settings.home / FILE).exists():
+                return False
         with self._open() as db:
             return db.execute(query + " LIMIT 1", values).fetchone() is not None
 
     @contextlib.contextmanager
     def _open(self, write: bool = False) -> Iterator[sqlite3.Connection]:
         path = self._settings.home / FILE
-        try:
+        with self._errors():
             if write:
                 self._settings.private_file(FILE)
             # Not in WAL mode, whose readers need room on the disk.
@@ -109,8 +112,13 @@ class Privacy:
             with contextlib.closing(db):
                 db.executescript(SCHEMA)
                 yield db
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
         except (OSError, sqlite3.Error) as error:
-            raise UserError(f"cannot use {path}: {error}") from error
+            raise UserError(f"cannot use {self._settings.home / FILE}: {error}") from error
 
 
 def _digest(mark: str) -> int:

@@ -19,6 +19,7 @@ from ..topics.settings import Settings
 from . import word_index
 
 Values = Sequence[Any]
+CACHE_KIB = 32 * 1024
 EMBEDDED_FILE = "turnlog.db"
 # Each may have a sequel for one database only, such as 004.sqlite.sql.
 MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("???.sql"))
@@ -116,6 +117,7 @@ class SQLite(Database):
         sqlite3.register_converter("BOOLEAN", lambda text: text != b"0")
         sqlite3.register_converter("JSONB", json.loads)
         self._db = sqlite.connect(path)
+        self._db.execute(f"PRAGMA cache_size = -{CACHE_KIB}")  # a batch that outgrows it is written twice
         self._db.create_function("jsonb_extract_path_text", 2, _member, deterministic=True)
         self._db.create_function("words_of", 1, word_index.words_of, deterministic=True)
 

@@ -36,6 +36,8 @@ def dumps(value: Any) -> str:
 
 def as_object(value: Any) -> dict[str, Any]:
     """A JSON object, also one that is wrapped in a string. Anything else is an empty one."""
+    if type(value) is dict:
+        return value
     if isinstance(value, str) and value.lstrip().startswith("{"):
         try:
             value = loads(value.encode())

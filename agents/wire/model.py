@@ -79,7 +79,7 @@ class Family(Protocol):
 
 def count(value: Any) -> int:
     """A reported number of tokens. Anything that no provider could mean is none."""
-    return int(value) if isinstance(value, int | float) and 0 < value < 2**40 else 0
+    return int(value) if isinstance(value, (int, float)) and 0 < value < 2**40 else 0
 
 
 def string(value: Any) -> str:
