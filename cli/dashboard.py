@@ -121,11 +121,11 @@ def _backlog(settings: Settings) -> dict[str, Any]:
     from .health import ask_broker
 
     try:
-        if settings.kafka:
+        if settings.kafka and settings.database_url:
             return {"lag": ask_broker(settings, lambda broker: broker.lag()), "trouble": None}
         if settings.database_url:
             return {"lag": None, "trouble": "set TURNLOG_KAFKA for the dashboard to see it"}
-        with Spool(settings) as spool:
+        with Spool(settings, "embedded") as spool:
             return {"lag": {"spool": spool.depth()}, "trouble": None}
     except UserError as error:
         log.warning("%s", error)

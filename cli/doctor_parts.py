@@ -11,7 +11,7 @@ from ..sinks.database import EMBEDDED_FILE, MIGRATIONS, SQLite
 from ..topics.errors import UserError
 from ..topics.settings import Settings
 from . import health
-from .access import tables
+from .access import is_local, tables
 from .doctor_findings import Check, Finding
 from .output import plural
 
@@ -90,7 +90,7 @@ def _database(settings: Settings) -> list[Finding]:
     file = settings.home / EMBEDDED_FILE
     if settings.database_url:
         opened, name = tables(settings), "PostgreSQL"
-    elif settings.kafka:
+    elif not is_local(settings):
         return [Finding("skip", "TURNLOG_DATABASE_URL is not set; only queries need it")] * 4
     elif file.exists():
         opened, name = contextlib.closing(SQLite(file)), str(file)

@@ -101,7 +101,7 @@ class Manager(ABC):
 
     def remove(self) -> bool:
         """Says whether there were any. A manager that does not answer forgets them with their files."""
-        found = [service for service in SERVICES if self.file(service).exists()]
+        found: list[Service] = [service for service in SERVICES if self.file(service).exists()]
         for service in found:
             with contextlib.suppress(UserError):
                 self._stop(service)

@@ -59,7 +59,7 @@ def run(settings: Settings, args: Namespace) -> None:
     refuse_other_home(settings.home)
     member, faults = membership.read(settings.home), []
     places = [dict(os.environ), *([member.variables] if member else [])]
-    files = {
+    files: dict[Path, tuple[Client, dict[str, str]]] = {
         hook_settings.settings_file(client, environ): (client, environ)
         for client in hook_settings.CLIENTS
         for environ in places

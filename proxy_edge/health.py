@@ -35,8 +35,8 @@ def laptop_status(settings: Settings) -> dict[str, Any]:
                 status["spool_oldest_age_s"] = spool.oldest_age()
         else:
             status["spool_messages"] = status["spool_bytes"] = 0
-        others = [other for other in FILES if other != mode and not joined]  # there it holds the copies
-        status["other_mode_messages"] = sum(waiting(settings, other) for other in others)
+        others = (waiting(settings, other) for other in FILES if other != mode)
+        status["other_mode_messages"] = 0 if joined else sum(others)  # there, the other holds its own copies
     except (OSError, sqlite3.Error, UserError) as error:
         problems.append(f"the spool cannot be read: {error}")
     try:

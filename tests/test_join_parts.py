@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 import service_stand_in
@@ -22,6 +23,7 @@ from turnlog.sources.transcript_files import find
 from turnlog.topics.invitation import Invitation
 from turnlog.topics.settings import Settings
 
+RECIPE = Path(__file__).parents[1] / "deploy" / "ci-job.sh"
 ODD = '100%h $HOME\'s "dé" <a&b> ;'
 
 
@@ -137,3 +139,12 @@ def test_uninstall_on_a_home_that_never_joined(embedded):
     assert done.returncode == 1 and "team-spool.db" in done.stderr
     left = {str(path.relative_to(embedded.home)) for path in embedded.home.rglob("*") if path.is_file()}
     assert left == set(foreign) and not (embedded.folder / ".codex").exists()
+
+
+def test_the_ci_recipe_fails_and_keeps_the_spool_if_records_remain(tmp_path):
+    (tmp_path / "turnlog").write_text('#!/bin/sh\ncase $1 in flush) exit 1;; claude) exit "$2";; esac\n')
+    (tmp_path / "turnlog").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "TMPDIR": str(tmp_path), "TURNLOG_INVITATION": "x"}
+    for agent, job in (("0", 75), ("3", 3)):
+        done = subprocess.run(["sh", RECIPE, "claude", agent], env=env, capture_output=True, text=True)
+        assert done.returncode == job and os.path.isdir(re.match("Keep (.*?), ", done.stderr)[1])
