@@ -1,4 +1,4 @@
-"""A month of a synthetic team's work, as raw records. The same day and seed give the same records."""
+"""A month of a synthetic team's work, as raw records. The same time and seed give the same records."""
 
 import random
 from typing import NamedTuple
@@ -45,7 +45,7 @@ TASKS = {
     "storefront": (
         Task(
             "fix/escaping",
-            "A review that says <script>alert(1)</script> runs in the product page. Fix it.",
+            "Markup in a review runs on the product page. Fix it.",
             "web/review.js",
             'box.innerHTML = review.text; // <img src=x onerror="alert(2)">',
             "The review is assigned to innerHTML. With textContent, <b>markup</b> stays text.",
@@ -56,6 +56,13 @@ TASKS = {
             "web/basket.js",
             "for (const line of basket) line.stock = await stockOf(line.sku);",
             "It asks for the stock of one line at a time. One request can serve them all.",
+        ),
+        Task(
+            "fix/focus",
+            "The size picker cannot be reached with the keyboard.",
+            "web/sizes.html",
+            '<div class="size" onclick="pick(this)">M</div>',
+            "The sizes are plain boxes. As radio buttons, they get focus and arrow keys.",
         ),
     ),
     "deploy-tools": (

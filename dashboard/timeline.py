@@ -12,6 +12,7 @@ PAGE_LINES = 10_000  # 5,000 items and their calls fit
 PAGE_CHARACTERS = 3_000_000  # of captured text. A long session shows less of each item
 MOST_SHOWN, LEAST_SHOWN = 6000, 300
 MOST_DEPTH = 4
+COLOURS = (1, 4, 5)  # of lanes. The others mark new input, branches and compactions
 MOST_LANES = 24
 MOST_MARKS = 600  # in a chart. More could not be told apart
 IDLE = timedelta(seconds=20)  # a longer pause takes no more room
@@ -50,7 +51,7 @@ def _lines(session: Row, colours: dict[str, int]) -> Iterator[Line]:
     """Without recursion: subagents can nest without limit."""
 
     def of(lane: Row, depth: int) -> Iterator[Any]:
-        colour = colours.setdefault(lane["id"], 1 + (len(colours) - 1) % 6)
+        colour = colours.setdefault(lane["id"], COLOURS[(len(colours) - 1) % len(COLOURS)])
         shown = min(depth, MOST_DEPTH)
         yield Line("lane", lane, shown, colour)
         for step in lane["steps"]:

@@ -24,7 +24,9 @@ def install():
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             (stage := Path(scratch, "provider")).mkdir()
             options = ["--ignore-scripts", "--no-package-lock", "--no-audit", "--no-fund", "--loglevel=error"]
-            subprocess.run([npm, "install", "--prefix", stage, *options, f"oidc-provider@{VERSION}"], check=True)
+            subprocess.run(
+                [npm, "install", "--prefix", stage, *options, f"oidc-provider@{VERSION}"], check=True
+            )
             stage.rename(folder)
     return folder
 
