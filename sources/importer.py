@@ -56,6 +56,7 @@ class Importer:
         self._messages: list[bytes] = []
         self._marks: dict[str, Bookmark] = {}
         self._gone: list[str] = []
+        self._earlier: set[str] = set()  # the names of the files that were known before this pass
         self._read = self._size = 0
         if again:
             self._bookmarks.known.clear()
@@ -78,6 +79,8 @@ class Importer:
         self._messages, self._marks, self._gone, self._read, self._size = [], {}, [], 0, 0
         opened = [(found, mark) for found in changed if (mark := self._bookmark(found, report))]
         opened.sort(key=lambda pair: _order(*pair))
+        if archived := {mark.path for _, mark in opened if _is_archived(mark.path)}:
+            self._earlier = set(map(files.name_of, self._bookmarks.known.keys() - archived))
         for found, mark in opened:
             records.look_ahead(self._outlet, mark, found.modified / 1e9)
         for found, mark in opened:
@@ -151,8 +154,7 @@ class Importer:
                 return report.note(found.path, error)
             report.files += 1
             if archived:  # one that has just moved must outdate an earlier move back
-                names = (files.name_of(path) for path in self._bookmarks.known if path != mark.path)
-                at = time.time() if files.name_of(mark.path) in names else mark.at
+                at = time.time() if files.name_of(mark.path) in self._earlier else mark.at
                 news = records.news(self._outlet, mark, "archived", at)
         yield records.Piece(news, replace(mark, size=found.size, modified=found.modified), 0)
 
@@ -195,8 +197,10 @@ def _speaks_since(mark: Bookmark, since: float) -> bool:
         return any((files.moment(row.get("timestamp")) or 0) >= since for row in said)
 
 
-def _order(found: Found, mark: Bookmark) -> tuple[float, bool, int]:
-    return (mark.header.started, bool(mark.header.thread), found.modified) if mark.header else (0, False, 0)
+def _order(found: Found, mark: Bookmark) -> tuple[float, ...]:
+    """A fork may show no time of its own. Then the file that an earlier import began is its origin."""
+    header = mark.header
+    return (header.started, bool(header.thread), not mark.offset, found.modified) if header else (0,)
 
 
 def _is_archived(path: str) -> bool:

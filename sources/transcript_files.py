@@ -6,7 +6,6 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -39,7 +38,7 @@ class Header(NamedTuple):
     thread: str | None
     about: dict[str, str]
     directory: str
-    started: float
+    started: float  # for a fork, when it left its origin
     kin: list[str]  # the threads whose text it may hold
 
 
@@ -110,21 +109,24 @@ def moment(timestamp: object) -> float | None:
 
 def identify(found: Found) -> Header | None:
     """None if it is no transcript, or none yet."""
-    started = None
+    started, noted = None, 0.0
     with opened(found.path) as file:
         if file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # pyright: ignore
             raise UserError("it is saved as UTF-16, and transcripts are UTF-8")
-        # A fork can begin with a note for each prompt of its origin.
-        telling = (
-            rows for _, rows in lines(file) if not rows or str(rows[0].get("type")) not in CLAUDE_UNUSED
-        )
-        for row in (row for rows in islice(telling, OPENING_LINES) for row in rows):
+        rows, left = (row for _, each in lines(file) for row in each), OPENING_LINES
+        while left and (row := next(rows, None)):
+            left -= str(row.get("type")) not in CLAUDE_UNUSED
+            # A fork in the terminal opens with a snapshot for each prompt of its origin, and for its own.
+            noted = max(noted, moment(dig(row, "snapshot", "timestamp")) or 0)
             started = started or moment(row.get("timestamp"))
             at = started or found.modified / 1e9
             if row.get("type") == "session_meta":
                 return _codex(as_object(row.get("payload")), at)
             if row.get("type") in ("user", "assistant") and row.get("uuid") and _text(row.get("sessionId")):
-                return _claude(found.path, row, at)
+                if "forkedFrom" in row:  # `/branch` marks each copy
+                    own = (moment(it.get("timestamp")) for it in rows if "forkedFrom" not in it)
+                    noted = max(noted, next(filter(None, own), found.modified / 1e9))
+                return _claude(found.path, row, max(at, noted))
     return None
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+from datetime import UTC, datetime
 
 import dialects
 import pytest
@@ -408,3 +409,24 @@ def test_a_transcript_is_found_behind_any_number_of_notes(home):
         diary.write(type="file-history-snapshot", snapshot={})
     diary.turn("One.")
     assert spoken(home.take()) == diary.said
+
+
+@pytest.mark.parametrize(("sign", "begun"), [("snapshots", False), ("forkedFrom", False), (None, True)])
+def test_a_fork_in_the_terminal_does_not_take_what_its_origin_said(sign, begun, home):
+    """Its first dated row is a copy, and its origin was written to last."""
+    origin = ClaudeDiary(home.folder).turn("One.")
+    if begun:
+        home.take()
+    rows = [json.loads(line) for line in origin.turn("Two.").path.read_text().splitlines()]
+    fork = ClaudeDiary(home.folder, origin.tape)
+    if sign == "forkedFrom":
+        rows = [row | {"forkedFrom": {"sessionId": origin.session}} for row in rows]
+    elif sign == "snapshots":
+        times = rows[0]["timestamp"], datetime.fromtimestamp(fork.tape.now, UTC).isoformat()
+        rows[:0] = [{"type": "file-history-snapshot", "snapshot": {"timestamp": at}} for at in times]
+    fork.path.write_text("".join(json.dumps(row | {"sessionId": fork.session}) + "\n" for row in rows))
+    fork.turn("Forked."), origin.turn("Three.")
+    os.utime(fork.path, (fork.tape.now, origin.path.stat().st_mtime - 1))
+    tables = home.take()
+    assert (spoken(tables, origin.session), spoken(tables, fork.session)) == (origin.said, fork.said)
+    assert [call["session_id"] == fork.session for call in tables.calls] == [False, False, True, False]
