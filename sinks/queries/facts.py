@@ -12,7 +12,8 @@ TOOL_SEPARATOR = "\x1f"
 _ITEMS = """(SELECT DISTINCT user_id AS owner, session_id AS session FROM c) s CROSS JOIN items
     WHERE user_id = owner AND session_id = session"""
 # A skill is in force from its loading until its thread's next prompt or skill.
-_SKILLS = f"""LEFT JOIN (SELECT * FROM (
+# DISTINCT makes SQLite drop the prompts before the join, and not for each call.
+_SKILLS = f"""LEFT JOIN (SELECT DISTINCT * FROM (
         SELECT owner, thread_id AS thread, skill AS part, at AS loaded, lead(at) OVER (
             PARTITION BY owner, thread_id ORDER BY at, skill IS NOT NULL, position) AS left_at
         FROM {_ITEMS} AND (skill IS NOT NULL OR kind = 'prompt')

@@ -20,7 +20,7 @@ def timeline(db: Database, session: Row) -> Row:
       compaction  whether it is a summary that replaces the history
     """
     rows = {table: session_rows(db, table, session) for table in ("threads", "items", "calls")}
-    lanes = {thread["id"]: thread | {"steps": [], "calls": []} for thread in rows["threads"]}
+    lanes: dict[str, Row] = {thread["id"]: thread | {"steps": [], "calls": []} for thread in rows["threads"]}
     by_thread = defaultdict(list)
     for item in rows["items"]:
         by_thread[item["thread_id"]].append(item)
