@@ -19,6 +19,8 @@ MEASURES = {
     "team": "cluster",
     "shapes": "capture",
     "streams": "capture",
+    "cxdb": "million",
+    "reports": "million",
 }
 
 
@@ -30,6 +32,8 @@ def main() -> int:
     parser.add_argument("--requests", type=int, default=240, help="in that session; default: %(default)s")
     parser.add_argument("--recording", type=Path, help="a folder with exchanges.jsonl.zst, in its place")
     parser.add_argument("--megabytes", type=float, default=400, help="of transcripts; default: %(default)s")
+    parser.add_argument("--calls", type=int, default=10**6, help="for the reports; default: %(default)s")
+    parser.add_argument("--postgres", action="store_true", help="run the reports there, and not on SQLite")
     parser.add_argument("--peers", type=Path, required=True, help="the folder with the peers' commands")
     args = parser.parse_args()
     if unknown := set(args.measures) - set(MEASURES):

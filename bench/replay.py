@@ -1,5 +1,6 @@
 """From raw records to rows, beside `json.loads` of the request bodies that they stand for."""
 
+import itertools
 import json
 import time
 from argparse import Namespace
@@ -16,11 +17,14 @@ from turnlog.topics import codec
 from turnlog.topics.rows import Call
 
 ROUNDS = 5
+LAUNCHES = itertools.count(1)
 
 
 def raw(trips: Iterable[Trip], user: str = "bench") -> list[bytes]:
     """The messages that the edge makes of them."""
     tape = Tape(user)
+    tape.now, tape.launches = time.time() - 3600, next(LAUNCHES)
+    tape.relaunch()
     for trip in trips:
         tape.now += 2
         chunks = [(tape.now, chunk) for chunk in trip.chunks]
