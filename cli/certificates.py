@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 LIFE = timedelta(days=3650)
 PEM = serialization.Encoding.PEM
@@ -33,7 +34,7 @@ def issue(authority: bytes, hosts: list[str]) -> bytes:
         _draft(_name("turnlog broker"), key, "digital_signature")
         .issuer_name(x509.load_pem_x509_certificate(authority).subject)
         .add_extension(x509.SubjectAlternativeName(map(_host, hosts)), False)
-        .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False)
     )
     return _bundle(key, draft.sign(signer, hashes.SHA256()))
@@ -56,7 +57,7 @@ def _draft(name: x509.Name, key: ec.EllipticCurvePrivateKey, use: str) -> x509.C
 
 
 def _name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)])
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
 def _host(host: str) -> x509.GeneralName:

@@ -19,7 +19,7 @@ LOST = (OSError, errors.KafkaError)
 # What the login lacks. The first two errors hold the name.
 RIGHTS = {
     errors.TopicAuthorizationFailedError: "a right on the topic {}",
-    errors.GroupAuthorizationFailedError: "the right to read as the consumer group {}",
+    errors.GroupAuthorizationFailedError: "a right on the consumer group {}",
     errors.ClusterAuthorizationFailedError: "a right on the cluster, or any right to write",
 }
 
@@ -92,8 +92,9 @@ async def refusal(settings: Settings, error: BaseException) -> Refused | None:
     cause = await _failed_handshake(settings) if isinstance(error, suspect) else None
     if not cause and (right := RIGHTS.get(type(error))):  # pyright: ignore[reportArgumentType]
         who = f"the login {settings.kafka_username}" if settings.kafka_username else "a client with no login"
-        name = error.args[0] if error.args else ""
-        cause = f"says that {who} lacks {right.format(name if isinstance(name, str) else min(name))}"
+        named = error.args[0] if error.args else ""  # a set of names, or text that ends with one
+        name = named.rpartition(" ")[2] if isinstance(named, str) else ", ".join(sorted(named))
+        cause = f"says that {who} lacks {right.format(name)}"
     return Refused(f"Kafka at {settings.kafka} {cause}") if cause else None
 
 
@@ -125,7 +126,7 @@ async def _handshake(settings: Settings, host: str, port: int) -> str | None:
     try:
         if settings.kafka_username:
             return None
-        offered = await connection.send(SaslHandShakeRequest(settings.kafka_mechanism))
+        offered: Any = await connection.send(SaslHandShakeRequest(settings.kafka_mechanism))
         return "wants a login: set kafka_username, or join" if offered.enabled_mechanisms else None
     finally:
         connection.close()
