@@ -47,12 +47,13 @@ def cache_misses(db: Database, only: Filter, loss: Callable[[Row], Decimal | Non
     """
     source, ids = sums.missing(db, only)
     where, values = only._replace(since=None, until=None, user=None, team=None, user_ids=None).sql()
-    query = f"""SELECT {", ".join(f"c.{name}" for name in {*SHOWN, *PRICED_BY, "purpose", "source"})},
+    # Materialized: without statistics, PostgreSQL would find the misses again for each pair of calls.
+    query = f"""WITH m AS MATERIALIZED ({source})
+        SELECT {", ".join(f"c.{name}" for name in {*SHOWN, *PRICED_BY, "purpose", "source"})},
             lost_tokens, long_lived, {", ".join(f"p.{name} AS previous_{name}" for name in COMPARED)},
             EXISTS (SELECT 1 FROM items i WHERE i.user_id = c.user_id AND i.thread_id = c.thread_id
                 AND i.kind = 'summary' AND i.at > p.started_at AND i.at <= c.started_at) AS summarized
-        FROM ({source}) m
-        CROSS JOIN (SELECT * FROM calls WHERE {where}) c CROSS JOIN calls p
+        FROM m CROSS JOIN (SELECT * FROM calls WHERE {where}) c CROSS JOIN calls p
         WHERE c.user_id = m.user_id AND c.id = m.id AND p.user_id = m.user_id AND p.id = m.previous_id"""
     misses = [_explained(row, loss) for row in db.rows(query, [*ids, *values])]
     return sorted(misses, key=lambda miss: (-(miss["extra_usd"] or 0), miss["started_at"], miss["id"]))
