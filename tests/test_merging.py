@@ -104,6 +104,16 @@ def test_what_a_fork_copied_stays_with_its_origin(client, order, tmp_path):
     assert_linked(tables)
 
 
+def test_a_fork_continues_from_the_last_block_of_a_response(tmp_path):
+    origin = ClaudeDiary(tmp_path)
+    origin.prompt("one")
+    origin.answer(Reply("Done.", [], "Let me think."))
+    origin.fork().turn("two", "Otherwise.")
+    items = {item["text"]: item for item in fold([imported(tmp_path)]).items}
+    assert items["Done."]["parent_id"] == items["Let me think."]["id"]
+    assert items["two"]["parent_id"] == items["Done."]["id"]
+
+
 def test_a_fork_that_is_imported_before_its_origin_doubles_nothing(tmp_path):
     origin = ClaudeDiary(tmp_path).turn("one", tools=1)
     fork = origin.fork().turn("two")

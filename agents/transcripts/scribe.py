@@ -88,6 +88,7 @@ class Scribe:
         self.strand: Strand | None = None
         # Clients write notes for threads that never make a request. So rows wait for the first sign of one.
         self._held: list[tuple[conversation.Event, Evidence]] = []
+        self._anchors: dict[str, str] = {}  # a record can store one place for a key, and that is the last
         self._task: Block | None = None
         self._unanswered: set[str | None] = set()
         self._first_at: datetime | None = None
@@ -229,7 +230,7 @@ class Scribe:
         """Lets a fork find the place where the thread stands."""
         if self.strand:
             item_id = self.strand.ledger.shared_id("transcript", self.conversation.tip.last.item_id)
-            self.desk.threads.anchor(self.strand, key, item_id or "")
+            self._anchors[key] = item_id or ""
 
     def announce(self, kind: str, payload: dict[str, Any]) -> None:
         user, thread = self.desk.user, self.agent and self.conversation.root.id
@@ -254,6 +255,8 @@ class Scribe:
         """At the end of a record: what its lines have shown of the session."""
         if not self.agent and self._is_holding_prompt():
             self.open()
+        while self.strand and self._anchors:
+            self.desk.threads.anchor(self.strand, *self._anchors.popitem())
         if not self.strand or not self._first_at or self.purpose != "turn":
             return
         overview, witness = self.desk.overview, self._witness
