@@ -102,7 +102,8 @@ def _site(settings: Settings, synthetic: bool) -> "Site":
     from ..sinks.queries import load_people, zone_named
     from .access import tables
 
-    load_people(settings), zone_named(settings.time_zone)  # a bad setting stops it now
+    load_people(settings)  # a bad setting stops it now, and not at the first request
+    zone_named(settings.time_zone)
     with tables(settings):
         pass
     in_team = bool(settings.database_url)
@@ -118,15 +119,16 @@ def _site(settings: Settings, synthetic: bool) -> "Site":
 
 def _backlog(settings: Settings) -> dict[str, Any]:
     from ..proxy_edge.spool import Spool
+    from .access import is_local
     from .health import ask_broker
 
     try:
-        if settings.kafka and settings.database_url:
-            return {"lag": ask_broker(settings, lambda broker: broker.lag()), "trouble": None}
-        if settings.database_url:
+        if is_local(settings):
+            with Spool(settings, "embedded") as spool:
+                return {"lag": {"spool": spool.depth()}, "trouble": None}
+        if not settings.kafka:
             return {"lag": None, "trouble": "set TURNLOG_KAFKA for the dashboard to see it"}
-        with Spool(settings, "embedded") as spool:
-            return {"lag": {"spool": spool.depth()}, "trouble": None}
+        return {"lag": ask_broker(settings, lambda broker: broker.lag()), "trouble": None}
     except UserError as error:
         log.warning("%s", error)
         return {"lag": None, "trouble": "it cannot be read; the dashboard's log says why"}
@@ -139,7 +141,7 @@ def _oidc(site: "Site", origin: "URL") -> "SignIn":
         from ..dashboard.oidc import Oidc
     except ModuleNotFoundError as error:
         raise UserError('sign-in with OIDC needs the extra: in the clone, pip install ".[oidc]"') from error
-    return Oidc(site.settings, origin, partial(asyncio.to_thread, belongs, site))
+    return Oidc(site.settings, origin, lambda email: asyncio.to_thread(belongs, site, email))
 
 
 def _listener(host: str, port: int) -> socket.socket:

@@ -32,7 +32,8 @@ class Ask:
     ) -> None:
         self.site, self.db, self.people, self.path = site, db, people, path
         self.query = {name: storable(value) for name, value in query.items() if value}
-        self.now = datetime.now(UTC)
+        self.now, self.page = datetime.now(UTC), self.number("page", "1")
+        self.offset = (self.page - 1) * PAGE_ROWS
         self.zone = zone_named(self.query.get("tz", site.settings.time_zone))
         person = people.signed_in(identity) if site.settings.oidc_issuer else people.person(identity)
         self.reader = Reader(db, person, site.owns_all, self.query.get("text") == "all")
@@ -52,14 +53,6 @@ class Ask:
         if not re.fullmatch(r"[1-9][0-9]{0,4}", text := self.query.get(name, default)):
             raise UserError(f"{name} must be a number from 1 to 99999")
         return int(text)
-
-    @property
-    def page(self) -> int:
-        return self.number("page", "1")
-
-    @property
-    def offset(self) -> int:
-        return (self.page - 1) * PAGE_ROWS
 
     @property
     def days(self) -> str | None:

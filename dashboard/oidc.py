@@ -95,9 +95,9 @@ class Oidc(SignIn):
             sealed = request.cookies.get(self._attempt_cookie(state), "")
             attempt = jwt.decode(sealed, self._key, ["HS256"]).claims
         except (JoseError, ValueError):
-            attempt = {"exp": 0}
+            attempt = {}
         given = state.encode(errors="replace")
-        if time.time() > attempt["exp"] or not hmac.compare_digest(attempt["state"].encode(), given):
+        if time.time() > attempt.get("exp", 0) or not hmac.compare_digest(attempt["state"].encode(), given):
             raise Refusal(400, "Sign-in failed", "It took too long, or began in another browser.", again=True)
         return attempt
 

@@ -1,6 +1,8 @@
 """Renders templates. Every value is escaped, and no template marks one as safe."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -9,6 +11,7 @@ from ..sinks.queries import GROUPS
 from . import charts, timeline, words
 from .ask import FIELDS, link
 
+PIECE_TEXTS = 8000
 FILTERS = "money cost tokens read_by cached percent count plural short span ago visible gist indented place"
 
 environment = Environment(
@@ -32,5 +35,8 @@ shared: dict[str, Any] = {
 environment.globals |= shared
 
 
-def render(name: str, data: dict[str, Any] | None = None, **more: Any) -> str:
-    return environment.get_template(f"{name}.html").render(data or {}, view=name, data=data, **more)
+def render(name: str, data: dict[str, Any] | None = None, **more: Any) -> Iterator[bytes]:
+    """In pieces, so that a browser can work on a long page while the rest is rendered."""
+    texts = environment.get_template(f"{name}.html").generate(data or {}, view=name, data=data, **more)
+    while piece := list(islice(texts, PIECE_TEXTS)):
+        yield "".join(piece).encode(errors="replace")

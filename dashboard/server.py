@@ -1,10 +1,11 @@
 """The HTTP server. Every view needs a visitor. Static files, the health check and signing in do not."""
 
 import asyncio
+import contextlib
 import json
 import logging
 import sqlite3
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from decimal import Decimal
@@ -34,6 +35,8 @@ HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
 }
 STATIC_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+HTML = {"Content-Type": "text/html; charset=utf-8"}
+STREAMED = ("session",)  # their templates ask nothing of the database
 TREE = ("lanes", "loose_calls")  # a timeline's rows over again
 
 log = logging.getLogger("turnlog.dashboard")
@@ -57,10 +60,18 @@ def application(site: Site, sign_in: SignIn) -> web.Application:
             message = "The database or the people file cannot be used. The dashboard's log says why."
             return _refused(request, Refusal(503, "Unavailable", message))
 
-    async def view(name: str, request: web.Request) -> web.Response:
+    async def view(name: str, request: web.Request) -> web.StreamResponse:
         identity = await sign_in.identity(request)
-        work = partial(_answer, site, sign_in, name, identity, request)
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, threads)
+        answer = await in_thread(partial(_answer, site, sign_in, name, identity, request))
+        if isinstance(answer, web.Response):
+            return answer
+        response = web.StreamResponse(headers=HTML)
+        with contextlib.suppress(ConnectionError):  # the visitor has gone on
+            while piece := await in_thread(partial(next, answer, b"")):
+                await response.prepare(request)
+                await response.write(piece)
+        return response
 
     async def healthy(_: web.Request) -> web.Response:
         return web.Response(text="ok")
@@ -95,7 +106,9 @@ def _check_origin(request: web.Request, sign_in: SignIn) -> None:
         raise Refusal(403, "Refused", "Another site made this request.")
 
 
-def _answer(site: Site, sign_in: SignIn, name: str, identity: str, request: web.Request) -> web.Response:
+def _answer(
+    site: Site, sign_in: SignIn, name: str, identity: str, request: web.Request
+) -> web.Response | Iterator[bytes]:
     people = load_people(site.settings)  # each time, so that a change of rights holds at once
     with site.connect() as db:
         try:
@@ -108,7 +121,8 @@ def _answer(site: Site, sign_in: SignIn, name: str, identity: str, request: web.
         if request.path.startswith("/api/"):
             flat = {key: value for key, value in data.items() if key not in TREE}
             return web.json_response(text=json.dumps(flat, default=_plain))
-        return _html(pages.render(name, ask=ask, can_sign_out=sign_in.can_sign_out, data=data))
+        pieces = pages.render(name, data, ask=ask, can_sign_out=sign_in.can_sign_out)
+        return pieces if name in STREAMED else _html(pieces)
 
 
 def _refused(request: web.Request, refusal: Refusal) -> web.Response:
@@ -117,10 +131,8 @@ def _refused(request: web.Request, refusal: Refusal) -> web.Response:
     return _html(pages.render("refusal", refusal=refusal), refusal.status)
 
 
-def _html(text: str, status: int = 200) -> web.Response:
-    return web.Response(
-        body=text.encode(errors="replace"), status=status, content_type="text/html", charset="utf-8"
-    )
+def _html(pieces: Iterator[bytes], status: int = 200) -> web.Response:
+    return web.Response(body=b"".join(pieces), status=status, headers=HTML)
 
 
 def _plain(value: datetime | Decimal) -> str | float:

@@ -9,12 +9,12 @@ from ..sinks.queries import Row
 from .words import read_by
 
 PAGE_LINES = 10_000  # 5,000 items and their calls fit
-PAGE_CHARACTERS = 3_000_000  # of captured text. A long session shows less of each item
+PAGE_CHARACTERS = 2_000_000  # of captured text. A long session shows less of each item
 MOST_SHOWN, LEAST_SHOWN = 6000, 300
 MOST_DEPTH = 4
 COLOURS = (1, 4, 5)  # of lanes. The others mark new input, branches and compactions
 MOST_LANES = 24
-MOST_MARKS = 600  # in a chart. More could not be told apart
+MOST_MARKS = 300  # in a chart. More could not be told apart
 IDLE = timedelta(seconds=20)  # a longer pause takes no more room
 
 
@@ -96,17 +96,17 @@ def _chart(session: Row, lines: list[Line], colours: dict[str, int]) -> Row | No
     lanes = {lane["id"]: {"thread": lane, "calls": [], "marks": []} for lane in threads[:MOST_LANES]}
     for call in calls:
         if lane := lanes.get(call["thread_id"]):
-            x, end, drawn = clock[call["started_at"]], clock[_end(call)], lane["calls"]
-            if drawn and end - drawn[-1]["x"] < 100 / MOST_MARKS:  # too thin to see apart
+            x, end, bars = clock[call["started_at"]], clock[_end(call)], lane["calls"]
+            if bars and end - bars[-1]["x"] < 100 / MOST_MARKS:  # too thin to see apart
                 continue
-            drawn.append(
+            bars.append(
                 {"call": call, "x": x, "width": max(end - x, 100 / MOST_MARKS), "read": read_by(call)}
             )
     for step in marked:
         if lane := lanes.get(step["item"]["thread_id"]):
             kind = "branch" if step["branch"] else "compaction"
             lane["marks"].append({"kind": kind, "id": step["item"]["id"], "x": clock[step["item"]["at"]]})
-    drawn = [lane | {"colour": colours[name]} for name, lane in lanes.items()]
+    drawn: list[Row] = [lane | {"colour": colours[name]} for name, lane in lanes.items()]
     return {
         "lanes": drawn,
         "left_out": len(threads) - len(lanes),

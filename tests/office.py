@@ -1,9 +1,9 @@
 """A team's dashboard behind a real OpenID provider, on the demo's data and one hostile session."""
 
 import contextlib
-import functools
 import json
 import random
+import ssl
 import time
 
 import httpx
@@ -26,6 +26,7 @@ SESSION, FORK = "hostile-session", "hostile-fork"
 MARKUP = "\"'></pre></title></svg><img id=injected src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}"
 PRIVATE = "quokka"  # it is in every text of the hostile session, and in nothing that is shared
 TEXT = f"{PRIVATE} {MARKUP}"
+NO_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # it trusts nothing, and spares loading the authorities
 PEOPLE = f"""{demo_team.people_file()}
 ["{OWNER}"]
 aliases = ["{ALIAS}"]
@@ -60,7 +61,6 @@ def hostile(now):
     return machine.messages
 
 
-@functools.cache
 def records():
     now = time.time()
     return [*demo_team.synthetic_team(now, days=3).values(), hostile(now)]
@@ -79,7 +79,7 @@ class Office:
             return db.rows(query, values)
 
     def client(self):
-        return httpx.Client(base_url=self.origin, trust_env=False, timeout=60)
+        return httpx.Client(base_url=self.origin, trust_env=False, timeout=60, verify=NO_TLS)
 
     def sign_in(self, client, login, path="/"):
         return client.get(oidc_provider.authorize(client, path, login))

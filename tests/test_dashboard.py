@@ -98,12 +98,12 @@ def test_a_colleague_is_refused_text_by_page_and_by_api(office):
 
 
 def test_lists_hold_no_text_of_others(office):
-    asked = [(view, {}) for view in LISTS] + [("usage", {"by": by}) for by in queries.GROUPS]
-    for login, more in ((COLLEAGUE, {"text": "all"}), (ADMIN, {})):
-        for view, query in asked:
-            for path in paths(view):
-                given = query | more | ({"q": "onerror=alert"} if view == "search" else {})
-                assert PRIVATE not in office.visitor(login).get(path, params=given).raise_for_status().text
+    for login, text in ((COLLEAGUE, "all"), (ADMIN, "")):
+        for path in (path for view in LISTS for path in paths(view)):
+            answer = office.visitor(login).get(path, params={"q": "onerror=alert", "text": text})
+            assert PRIVATE not in answer.raise_for_status().text
+    for by in queries.GROUPS:
+        assert PRIVATE not in json.dumps(office.api(COLLEAGUE, "usage", by=by))
     for view in ("sessions", "search", "prompts", "fleet"):
         assert PRIVATE in json.dumps(office.api(OWNER_LOGIN, view, q="onerror=alert", user=OWNER) | {"q": ""})
     own, seen = (

@@ -121,10 +121,10 @@ def test_every_page_of_the_demo_is_reached_by_keyboard(page, embedded):
 
         with page.expect_navigation():
             page.keyboard.press("/")
-        page.fill("#q", "changelog")
+        page.fill("#q", "rewrite module")
         follow(page, page.locator("#q"), "Search")
         follow(page, page.locator(".hit-row a"), "")
-        expect(page.locator(":target")).to_contain_text("Update the changelog.")
+        expect(page.locator(":target")).to_contain_text("Rewrite the whole module.")
         expect(page.locator(":target")).to_be_in_viewport()
 
         go("p", "Prompts")
@@ -147,6 +147,7 @@ def test_every_page_of_the_demo_is_reached_by_keyboard(page, embedded):
         page.locator("#theme").press("Enter")
         page.reload()
         assert background(page) == light != dark
+        page.close()  # before its server stops
     assert not embedded.home.exists()
 
 
@@ -167,7 +168,7 @@ def test_the_list_follows_the_spool_and_keeps_the_focus(page, embedded):
         spool(embedded, machine.user, machine.messages[-1:])
         expect(page.locator(".live .waiting code")).to_have_text("Bash rm x")
         expect(page.locator(":focus")).to_have_text("Tidy up.")
-        page.goto("about:blank")
+        page.close()
 
 
 def test_captured_markup_stays_text_on_every_page(page, office):

@@ -1,0 +1,54 @@
+"""Times a session of 5,000 items in Chromium, from the request to the first frame after loading.
+
+Run it with `PYTHONPATH=tests:deploy .venv/bin/python bench/dashboard.py`.
+"""
+
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from browser import chromium, served
+from crowd import deliver
+from harness import Turnlog
+
+from turnlog.cli.demo_clients import Claude
+from turnlog.cli.demo_machine import Machine
+
+ITEMS, RUNS = 5000, 7
+RESULT = "def total_cents(price, quantity):\n    return round(price * 100) * quantity\n" * 25
+PAINTED = """new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"""
+
+
+def long_session(user: str) -> list[bytes]:
+    machine = Machine(user, "box", random.Random(0))
+    machine.sit_down(time.time() - 86_400, "billing", "main")
+    thread = Claude(machine, "long", "claude-sonnet-4-6", "Help.", "2.1.358")
+    for turn in range(ITEMS // 20):  # a prompt, six steps of three items, and an answer
+        if turn % 10 == 9:
+            thread.compact(f"Up to task {turn}, all is done.")
+        thread.prompt(f"Do task {turn}.")
+        for step in range(6):
+            (call,) = thread.answer("I will read the next file. " * 6, ("Read", {"file_path": f"{step}.py"}))
+            thread.result(call, RESULT)
+        thread.answer("That is done.")
+    return machine.messages
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        laptop = Turnlog(Path(folder))
+        deliver(laptop, laptop.user, long_session(laptop.user))
+        with served(laptop, "dashboard", "--port", 0) as local, chromium() as browser:
+            page, times = browser.new_page(), []
+            for _ in range(RUNS):
+                page.goto(local.address)
+                page.goto(f"{local.origin}/session?user={laptop.user}&id=long")
+                times.append(page.evaluate(PAINTED))
+            shown = page.evaluate("document.querySelectorAll('.said, .did, .result').length")
+    print(f"{shown:,} items: median {statistics.median(times):.0f} ms, least {min(times):.0f} ms")
+
+
+if __name__ == "__main__":
+    main()
