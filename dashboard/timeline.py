@@ -106,9 +106,10 @@ def _chart(session: Row, lines: list[Line], colours: dict[str, int]) -> Row | No
         if lane := lanes.get(step["item"]["thread_id"]):
             kind = "branch" if step["branch"] else "compaction"
             lane["marks"].append({"kind": kind, "id": step["item"]["id"], "x": clock[step["item"]["at"]]})
+    first = next(iter(lanes), "")
     drawn: list[Row] = [lane | {"colour": colours[name]} for name, lane in lanes.items()]
     return {
         "lanes": drawn,
         "left_out": len(threads) - len(lanes),
-        "peak": max((each["read"] for lane in drawn[:1] for each in lane["calls"]), default=0),
+        "peak": max((read_by(call) for call in calls if call["thread_id"] == first), default=0),
     }
