@@ -21,6 +21,7 @@ MEASURES = {
     "streams": "capture",
     "cxdb": "million",
     "reports": "million",
+    "timeline": "timeline",
 }
 
 

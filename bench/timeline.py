@@ -1,17 +1,16 @@
-"""Times a session of 5,000 items in Chromium, from the request to the first frame after loading.
-
-Run it with `PYTHONPATH=tests:deploy .venv/bin/python bench/dashboard.py`.
-"""
+"""A session of 5,000 items in Chromium, from the request to the first frame after loading."""
 
 import random
 import statistics
-import tempfile
 import time
+from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
 from browser import chromium, served
 from crowd import deliver
 from harness import Turnlog
+from machine import Figure
 
 from turnlog.cli.demo_clients import Claude
 from turnlog.cli.demo_machine import Machine
@@ -36,19 +35,16 @@ def long_session(user: str) -> list[bytes]:
     return machine.messages
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        laptop = Turnlog(Path(folder))
-        deliver(laptop, laptop.user, long_session(laptop.user))
-        with served(laptop, "dashboard", "--port", 0) as local, chromium() as browser:
-            page, times = browser.new_page(), []
-            for _ in range(RUNS):
-                page.goto(local.address)
-                page.goto(f"{local.origin}/session?user={laptop.user}&id=long")
-                times.append(page.evaluate(PAINTED))
-            shown = page.evaluate("document.querySelectorAll('.said, .did, .result').length")
-    print(f"{shown:,} items: median {statistics.median(times):.0f} ms, least {min(times):.0f} ms")
-
-
-if __name__ == "__main__":
-    main()
+def timeline(_: Namespace, folder: Path) -> Iterator[Figure]:
+    laptop = Turnlog(folder)
+    deliver(laptop, laptop.user, long_session(laptop.user))
+    with served(laptop, "dashboard", "--port", 0) as local, chromium() as browser:
+        page, times = browser.new_page(), []
+        for _run in range(RUNS):
+            page.goto(local.address)
+            page.goto(f"{local.origin}/session?user={laptop.user}&id=long")
+            times.append(page.evaluate(PAINTED))
+        shown = page.evaluate("document.querySelectorAll('.said, .did, .result').length")
+    server, whole = (statistics.median(each) for each in zip(*times, strict=True))
+    yield Figure(f"A timeline of {shown:,} items, until it is painted", whole, "ms")
+    yield Figure("The server's part of that", server, "ms")
