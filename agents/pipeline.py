@@ -94,7 +94,12 @@ class Pipeline:
             return []
         erasure.ban(db, user, erasure.EVERY_SESSION, head.at)
         erasure.erase_unreadable(db, user)
-        return self._forget(db, user, erasure.sessions_of(db, user))
+        sessions = erasure.sessions_of(db, user)
+        if order.ahead is not None:
+            newer = set(erasure.begun_after(db, user, head.at))
+            sessions = [each for each in sessions if each not in newer and each not in order.ahead]
+            sessions += order.ahead
+        return self._forget(db, user, sessions)
 
     def catch_up(self, db: Database, generation_id: int, user: str) -> list[Changes] | None:
         """Folds a few more of the user's archived records. None if there is no more to do here."""

@@ -24,7 +24,7 @@ WHOLE_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def forget(settings: Settings, args: Namespace) -> None:
-    now, whole_user = datetime.now(UTC), args.what == "user"
+    whole_user = args.what == "user"
     # A joined home erases its own copy, and orders the team to do the same.
     member = membership.read(settings.home) if settings.kafka and is_local(settings) else None
     own, user = member and member.local_user, args.name if whole_user else args.user
@@ -49,7 +49,9 @@ def forget(settings: Settings, args: Namespace) -> None:
             for session in sessions:
                 Privacy(settings).withhold(session)
         names = ["*"] if whole_user else sessions
-        record = Forget(whole_user=whole_user)
+        now, record = datetime.now(UTC), Forget(whole_user=whole_user)
+        if whole_user and settings.database_url:
+            record.ahead = erasure.begun_after(db, user, now)
         if for_team:  # first: once the session is gone here, this command could not be repeated
             with Spool(settings, "team") as spool:
                 spool.withdraw(set(sessions))  # Kafka would keep them until its retention ends

@@ -39,6 +39,11 @@ def sessions_of(db: Database, user: str) -> list[str]:
     return [row["session_id"] for row in db.rows(query, [user])]
 
 
+def begun_after(db: Database, user: str, at: datetime) -> list[str]:
+    query = "SELECT session_id FROM archive_sessions WHERE user_id = ? AND first_at > ?"
+    return [row["session_id"] for row in db.rows(query, [user, at])]
+
+
 def erase_unreadable(db: Database, user: str) -> None:
     db.rows("DELETE FROM unreadable WHERE user_id = ?", [user])
 

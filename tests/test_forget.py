@@ -1,3 +1,4 @@
+import asyncio
 import json
 import time
 from datetime import UTC, datetime
@@ -12,7 +13,9 @@ from turnlog.agents import embedded as runner
 from turnlog.agents.pipeline import Pipeline
 from turnlog.cli.access import order
 from turnlog.sinks.generations import ROW_TABLES
+from turnlog.topics import kafka
 from turnlog.topics.records import Forget
+from turnlog.topics.settings import Settings
 
 DAY = 86_400
 SECRET = "the launch is on Tuesday"
@@ -180,6 +183,33 @@ def test_forgetting_a_user_goes_by_the_order_of_records_and_not_by_their_clocks(
     afresh, once = talk(tape, "afresh", "hello", "Hello."), forgetting("*", now)
     tables = fold([ahead + broken + once + later + afresh, early + once])
     assert (tables.texts("prompt"), tables.dead_letters) == (["hello"], [])
+
+
+def test_a_rebuild_that_meets_an_order_late_spares_the_newer_sessions(idle_team, tape):
+    """As when partitions were added, and the administrator's machine chose another than the user's."""
+    admin = idle_team.laptop()
+    asyncio.run(kafka.create_missing_topics(Settings(admin.env)))
+    talk(tape, "before", SECRET, "Noted.")
+    tape.now = time.time() + 3600
+    talk(tape, "ahead", SECRET, "Noted.")
+    before = list(tape.messages)
+    deliver(admin, tape.user, before)
+    worker = idle_team.start_worker()
+    wait_for(lambda: session_ids(admin) == ["ahead", "before"])
+    admin.run("forget", "user", tape.user, "--yes")
+    assert session_ids(admin) == []
+    worker.kill()
+
+    async def last_message():
+        async with kafka.inspecting(Settings(admin.env)) as broker:
+            [partition] = [each for each, span in (await broker.spans("raw")).items() if span]
+            broker.reader.assign([partition])
+            broker.reader.seek(partition, len(before))
+            return [(await broker.reader.getone()).value]
+
+    forget, afresh = asyncio.run(last_message()), talk(tape, "afresh", "hello", "Hello.")
+    for delivery in (before + afresh + forget, forget + before + afresh):
+        assert fold([delivery]).texts("prompt") == ["hello"]
 
 
 def test_erased_text_is_not_published_when_the_topic_is_read_again(tape):

@@ -38,6 +38,9 @@ class Forget(Record):
 
     kind = "forget"
     whole_user: bool = False  # then it erases all the user's sessions, and late ones from before its time
+    # Given by a sender that may not know the user's partition, so that a rebuild can meet the order late.
+    # Of the sessions that began after its time, it then erases only these, whose clocks were ahead.
+    ahead: list[str] | None = None
 
 
 class Retry(Record):
