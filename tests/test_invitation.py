@@ -8,8 +8,8 @@ import pytest
 from dialects import ask
 from tape import Tape
 
-from turnlog.cli import provision
-from turnlog.topics import invitation
+from turnlog.cli import certificates, provision
+from turnlog.topics import invitation, security
 from turnlog.topics.errors import UserError
 from turnlog.topics.settings import Settings
 from turnlog.topics.signing import Signer
@@ -65,6 +65,14 @@ def test_an_agent_gets_no_kafka_secret_and_none_is_recorded(embedded):
     ask(tape, "anthropic", f"Set me up with {LINE} please", "Done.")
     [prompt] = tape.fold().texts("prompt")
     assert "please" in prompt and LINE[25:40] not in prompt
+
+
+def test_the_private_key_of_an_authority_goes_into_no_invitation(tmp_path):
+    (tmp_path / "ca.pem").write_bytes(both := certificates.new_authority())
+    assert b"PRIVATE KEY" in both
+    for given in ("ca.pem", both.decode()):
+        settings = Settings({"TURNLOG_HOME": str(tmp_path), "TURNLOG_KAFKA_CA": given})
+        assert security.authority(settings) == certificates.certificate_of(both)
 
 
 def test_each_deployment_has_its_own_secrets_and_keeps_them(tmp_path, monkeypatch):

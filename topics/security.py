@@ -39,17 +39,20 @@ def uses_tls(settings: Settings) -> bool:
 
 def authority(settings: Settings) -> str:
     """The setting holds PEM text, or the path of a file that does."""
-    if not settings.kafka_ca or "-----BEGIN" in settings.kafka_ca:
-        return settings.kafka_ca
-    path = settings.home / Path(settings.kafka_ca).expanduser()
-    try:
-        text = path.read_text("utf-8-sig", errors="replace")
-    except OSError as error:
-        raise Refused(f"cannot read kafka_ca, {path}: {error.strerror}") from error
-    # Only the certificates: this goes into invitations, and such a file can hold a private key too.
+    if not (text := settings.kafka_ca):
+        return ""
+    name = "kafka_ca"
+    if "-----BEGIN" not in text:
+        path = settings.home / Path(text).expanduser()
+        name += f" ({path})"
+        try:
+            text = path.read_text("utf-8-sig", errors="replace")
+        except OSError as error:
+            raise Refused(f"cannot read {name}: {error.strerror}") from error
+    # Only the certificates: this goes into invitations, and such text can hold a private key too.
     begin, end = "-----BEGIN CERTIFICATE-----", "-----END CERTIFICATE-----"
     if not (bodies := [block.partition(end)[0] for block in text.split(begin)[1:]]):
-        raise Refused(f"kafka_ca, {path}, holds no certificate in PEM form")
+        raise Refused(f"{name} holds no certificate in PEM form")
     return "".join(f"{begin}{body}{end}\n" for body in bodies)
 
 
