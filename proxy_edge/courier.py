@@ -44,11 +44,7 @@ def leave_behind(settings: Settings) -> bool:
 
 
 def is_running(settings: Settings) -> bool:
-    try:
-        with sqlite.exclusive(settings.home / LOCK, 0.05):  # waits out another process that only looks
-            return False
-    except sqlite3.OperationalError as error:
-        return isinstance(error, sqlite.Busy)
+    return sqlite.is_held(settings.home / LOCK)
 
 
 def _ticket(settings: Settings) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sqlite3
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
@@ -45,8 +44,4 @@ def lock_name(job: str) -> str:
 
 
 def runs(home: Path, job: str) -> bool:
-    try:
-        with sqlite.exclusive(home / lock_name(job), 0.05):  # waits out another process that only looks
-            return False
-    except sqlite3.OperationalError as error:
-        return isinstance(error, sqlite.Busy)
+    return sqlite.is_held(home / lock_name(job))

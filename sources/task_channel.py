@@ -7,7 +7,6 @@ the address of a local socket (a named pipe on Windows) and the key that both en
 import contextlib
 import json
 import secrets
-import sqlite3
 from collections.abc import Callable, Iterator
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Listener
@@ -57,7 +56,7 @@ def send(settings: Settings, name: str, order: Json, seconds: float) -> Json:
         late = f"the task did not acknowledge within {seconds:g} s; it goes on, and may still act on this"
         raise Refusal("timeout", late) from None
     except (OSError, EOFError, AuthenticationError, KeyError, ValueError) as error:
-        if not _is_held(lock):
+        if not sqlite.is_held(lock):
             raise Refusal("turn_over", "the task ended before it answered") from error
         raise Refusal("unreachable", f"cannot reach the task of session {lock.stem}: {error}") from error
     if error := answer.get("error"):
@@ -69,7 +68,7 @@ def _lock_of(settings: Settings, name: str) -> Path:
     named = [
         it for it in settings.home.glob(f"{FOLDER}/*.lock") if name == "latest" or it.stem.startswith(name)
     ]
-    live = list(filter(_is_held, named))
+    live = list(filter(sqlite.is_held, named))
     if len(live) > 1 and name != "latest":
         choices = ", ".join(each.stem for each in live)
         raise Refusal("ambiguous", f"{name!r} fits several running tasks: {choices}")
@@ -82,14 +81,6 @@ def _lock_of(settings: Settings, name: str) -> Path:
         "no_owner",
         f"no running task fits {name!r}: its turn is over, or `turnlog task` did not start it here",
     )
-
-
-def _is_held(lock: Path) -> bool:
-    try:
-        with sqlite.exclusive(lock, LOOK_S / 4):
-            return False
-    except sqlite3.OperationalError as error:
-        return isinstance(error, sqlite.Busy)
 
 
 def _remove(lock: Path) -> None:

@@ -57,6 +57,14 @@ def exclusive(path: Path, wait: float) -> Iterator[None]:
         yield
 
 
+def is_held(path: Path) -> bool:
+    try:
+        with exclusive(path, 0.05):  # waits out another process that only looks
+            return False
+    except sqlite3.OperationalError as error:
+        return isinstance(error, Busy)
+
+
 def empty_log(connection: sqlite3.Connection) -> None:
     """Deleted rows linger in the write-ahead log. If it is in use, a later call or close clears it."""
     connection.execute(f"PRAGMA busy_timeout = {LOG_WAIT_MS}")
