@@ -1,7 +1,8 @@
-"""Sets up the servers of deploy/compose.yaml. Both steps can be repeated, and keep every password.
+"""Sets up the servers of deploy/compose.yaml.
 
 `files` writes a folder for each service, with only the secrets that it needs. `kafka` then makes the
-topics and the servers' logins.
+topics and the servers' logins. Both can be repeated, and keep every password. `reader` prints a login
+for consumers, with a new password each time.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from ..topics.settings import Settings
 from . import certificates
 
 ADMIN, WORKER, DASHBOARD = SERVICES = "admin", "worker", "dashboard"
+READER, READER_GROUPS = "reader", "mirror-"
 
 
 def write_files(root: Path, args: argparse.Namespace) -> None:
@@ -120,11 +122,15 @@ def _dashboard_rights(settings: Settings) -> list[Right]:
     return [topics, Right(DESCRIBE, kafka.consumer_group(settings), GROUP)]
 
 
+def _anonymous(root: Path, local: str) -> Settings:
+    settings = Settings({"TURNLOG_HOME": str(root / ADMIN), "TURNLOG_KAFKA": local})
+    settings.kafka_username = settings.kafka_ca = ""
+    return settings
+
+
 async def prepare_kafka(root: Path, local: str) -> None:
     admin, worker, dashboard = (Settings({"TURNLOG_HOME": str(root / name)}) for name in SERVICES)
-    anonymous = Settings({"TURNLOG_HOME": str(root / ADMIN), "TURNLOG_KAFKA": local})
-    anonymous.kafka_username = anonymous.kafka_ca = ""
-    async with kafka.inspecting(anonymous) as broker:
+    async with kafka.inspecting(anonymous := _anonymous(root, local)) as broker:
         logins = Logins(broker.admin, admin.kafka_mechanism)
         await logins.create(ADMIN, admin.kafka_password, [])
         await logins.create(WORKER, worker.kafka_password, worker_rights(worker))
@@ -132,9 +138,19 @@ async def prepare_kafka(root: Path, local: str) -> None:
         await kafka.create_missing_topics(anonymous)
 
 
+async def make_reader(root: Path, local: str) -> dict[str, str]:
+    """As deploy/example/consumer.py takes it."""
+    admin, password = Settings({"TURNLOG_HOME": str(root / ADMIN)}), secrets.token_hex(24)
+    rights = [Right(READ, kafka.topic_name(admin, topic)) for topic in ("items", "calls")]
+    rights.append(Right(READ, READER_GROUPS, GROUP, PREFIXED))
+    async with kafka.inspecting(_anonymous(root, local)) as broker:
+        await Logins(broker.admin, admin.kafka_mechanism).create(READER, password, rights)
+    return {"mechanism": admin.kafka_mechanism, "user": READER, "password": password, "ca": admin.kafka_ca}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("step", choices=["files", "kafka"])
+    parser.add_argument("step", choices=["files", "kafka", "reader"])
     parser.add_argument("root", type=Path, help="the folder that holds the services' folders")
     parser.add_argument("--host", default="", help="the broker's name, as laptops reach it")
     parser.add_argument("--port", type=int, default=9093, help="the broker's port for laptops")
@@ -149,8 +165,10 @@ def main() -> None:
     try:
         if args.step == "files":
             write_files(args.root.absolute(), args)
-        else:
+        elif args.step == "kafka":
             asyncio.run(prepare_kafka(args.root.absolute(), args.local))
+        else:
+            print(json.dumps(asyncio.run(make_reader(args.root.absolute(), args.local))))
     except (UserError, OSError) as error:
         sys.exit(f"turnlog: {error}")
 

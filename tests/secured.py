@@ -34,7 +34,7 @@ class SecuredKafka(Kafka):
 
     def provision(self, step, *words):
         command = [sys.executable, "-m", "turnlog.cli.provision", step, self.root, "--local", self.local]
-        subprocess.run([*map(str, [*command, *words])], env=Turnlog(self.folder).env, check=True)
+        return subprocess.check_output([*map(str, [*command, *words])], env=Turnlog(self.folder).env)
 
     def start(self):
         super().start()
@@ -61,6 +61,11 @@ class SecuredTeam(Team):
         self.env |= broker.login("worker")
         asyncio.run(kafka.create_missing_topics(self.settings))
         self.add_login("worker", self.env["TURNLOG_KAFKA_PASSWORD"], worker_rights(self.settings))
+
+    def __exit__(self, *error):
+        for worker in self.workers:
+            worker.kill()  # a clean stop takes seconds, and nobody else uses their group
+        super().__exit__(*error)
 
     def add_login(self, login, password, rights):
         async def adding():

@@ -1,10 +1,12 @@
 """The deployment's broker: TLS, SCRAM and ACLs, invitations, signatures and revocation."""
 
 import asyncio
+import contextlib
 import json
 import os
 import random
 import shutil
+import sqlite3
 import uuid
 import zlib
 from collections import Counter
@@ -16,6 +18,7 @@ from aiokafka.errors import TopicAuthorizationFailedError
 from crowd import busy_tape, differences, read, rows_of, settle, spool, stored
 from desk import Launch
 from dialects import ask
+from example import consumer
 from harness import Turnlog, wait_for
 from tape import Tape, fold
 
@@ -30,6 +33,7 @@ from turnlog.topics.errors import UserError
 from turnlog.topics.kafka import Outgoing
 from turnlog.topics.logins import READ, WRITE, Right
 from turnlog.topics.records import Forget, Retry
+from turnlog.topics.rows import Changes, Generations
 from turnlog.topics.security import Refused
 from turnlog.topics.settings import Settings
 from turnlog.topics.signing import Incoming, Signer
@@ -74,9 +78,10 @@ def rejections(machine):
 
 def rebuild(team, postgres):
     """A machine that reads a new database, which a worker has filled from the raw topic."""
-    team.workers[0].stop()
+    team.workers[0].process.terminate()  # it leaves while the next one starts
     url = postgres.create_database(team.topic_prefix.replace("-", "_"))
     team.start_worker(TURNLOG_DATABASE_URL=url)
+    assert team.workers[0].process.wait(60) == 0
     machine = team.laptop(**team.broker.login("admin"), TURNLOG_DATABASE_URL=url)
 
     def offsets(machine):
@@ -274,6 +279,35 @@ def test_a_cluster_that_gives_no_admin_rights(secured_team):
         asyncio.run(kafka.create_missing_topics(Settings(lead.env)))
 
 
+def test_the_example_consumer_reads_with_the_deployments_login_for_readers(secured_kafka, tmp_path):
+    login, mirror = tmp_path / "reader.login", tmp_path / "mirror.db"
+    login.write_bytes(secured_kafka.provision("reader"))
+    made, home = json.loads(login.read_bytes()), {"TURNLOG_HOME": str(secured_kafka.root / "admin")}
+    reader = Settings(home | {"TURNLOG_KAFKA_USERNAME": "reader", "TURNLOG_KAFKA_PASSWORD": made["password"]})
+    wait_for(lambda: "lacks" in trouble(reader), "the login")
+    with pytest.raises(Refused, match="the login reader lacks"):
+        send(reader, Outgoing("items", ADA, b"{}"))
+    news = Generations(serial=7, live=1, kept=[1], newest=1)
+    notice = Changes(generation=1, user_id="", session_id="", generations=news).model_dump_json()
+    send(Settings(home), Outgoing("items", "", notice.encode()))
+
+    async def following():
+        task = asyncio.create_task(consumer.follow(secured_kafka.address, "turnlog", mirror, login))
+        await asyncio.sleep(0)  # it makes its tables
+        with contextlib.closing(sqlite3.connect(mirror)) as db:
+            while not task.done() and db.execute("SELECT serial FROM notice").fetchone() != (7,):
+                await asyncio.sleep(0.05)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    mask = os.umask(0o077)
+    try:
+        asyncio.run(asyncio.wait_for(following(), 60))
+    finally:
+        os.umask(mask)
+
+
 def test_a_keys_topic_that_would_expire_is_refused(secured_team):
     async def expiring():
         name = kafka.topic_name(secured_team.settings, "keys")
@@ -294,6 +328,7 @@ def test_a_keys_topic_that_would_expire_is_refused(secured_team):
 
 def test_adding_partitions_in_mid_session_loses_and_doubles_nothing(secured_team, postgres):
     team, names = secured_team, [f"user{number}@example.com" for number in range(50)]
+    worker = team.start_worker(wait=False)
     # Kafka's hash would move these to another old partition, and to a new one.
     movers = [
         next(name for name in names if kafka.partition_of(name, 3) != kafka.partition_of(name, 5) in among)
@@ -306,9 +341,9 @@ def test_adding_partitions_in_mid_session_loses_and_doubles_nothing(secured_team
             ask(tapes[user], "anthropic", text, "Done.", {"session-id": "long"})
     # One has no invitation, and has only this machine's memory of its partition.
     laptops = [team.invited(movers[0]), team.laptop(**team.broker.login("admin"), TURNLOG_USER=movers[1])]
-    team.start_worker()
     shippers = [ship(laptop, tapes[laptop.user].messages[:-2]) for laptop in laptops]
     assert codec.split(tapes[movers[0]].messages[-2])[0].part
+    worker.wait_until_ready()
 
     assert team.admin.run("partitions", 5).stdout.endswith("has 5 partitions.\n")
 

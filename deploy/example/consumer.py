@@ -1,6 +1,6 @@
 """Mirrors turnlog's rows in a SQLite file, from the topics alone. It needs only aiokafka[zstd].
 
-    python consumer.py localhost:9092 turnlog mirror.db
+    python consumer.py localhost:9092 turnlog mirror.db [LOGIN_FILE]
     sqlite3 mirror.db "SELECT user, sum(row ->> 'cost_usd') FROM live WHERE tbl = 'calls' GROUP BY 1"
 
 Messages may come in any order and any number of times. docs/analytics.md has the rules.
@@ -11,14 +11,13 @@ import contextlib
 import json
 import os
 import sqlite3
+import ssl
 import sys
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer
 from aiokafka.errors import CommitFailedError
 
-# For a secured cluster: security_protocol, ssl_context, sasl_mechanism, sasl_plain_username and so on.
-SECURITY: dict[str, Any] = {}
 TABLES = """
 PRAGMA journal_mode = WAL; PRAGMA secure_delete = ON;
 CREATE TABLE IF NOT EXISTS reader AS SELECT 'mirror-' || hex(randomblob(8)) AS consumer_group;
@@ -87,7 +86,19 @@ def apply(db: sqlite3.Connection, message: dict[str, Any]) -> None:
         db.execute(UPSERT, (*key, table, row["id"], sharer, revision, value))
 
 
-async def follow(servers: str, prefix: str, path: str) -> None:
+def security(login_file: str) -> dict[str, Any]:
+    with open(login_file, "rb") as file:
+        login = json.load(file)
+    return {
+        "security_protocol": "SASL_SSL",
+        "ssl_context": ssl.create_default_context(cadata=login.get("ca")),
+        "sasl_mechanism": login["mechanism"],
+        "sasl_plain_username": login["user"],
+        "sasl_plain_password": login["password"],
+    }
+
+
+async def follow(servers: str, prefix: str, path: str, login_file: str = "") -> None:
     os.umask(0o077)  # the file holds conversations
     db = sqlite3.connect(path)
     db.executescript(TABLES)
@@ -98,7 +109,7 @@ async def follow(servers: str, prefix: str, path: str) -> None:
         group_id=db.execute("SELECT consumer_group FROM reader").fetchone()[0],
         auto_offset_reset="earliest",
         enable_auto_commit=False,
-        **SECURITY,
+        **(security(login_file) if login_file else {}),
     ) as consumer:
         while True:
             if batches := await consumer.getmany(timeout_ms=1000, max_records=500):
@@ -111,6 +122,6 @@ async def follow(servers: str, prefix: str, path: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 4:
-        sys.exit("usage: consumer.py SERVERS TOPIC_PREFIX FILE")
+    if len(sys.argv) not in (4, 5):
+        sys.exit("usage: consumer.py SERVERS TOPIC_PREFIX FILE [LOGIN_FILE]")
     asyncio.run(follow(*sys.argv[1:]))
