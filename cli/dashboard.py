@@ -63,8 +63,9 @@ def serve(settings: Settings, host: str, port: int, browse: bool, synthetic: boo
             sign_in, address = _oidc(site, origin), str(origin)
         else:
             bound, port = listener.getsockname()[:2]
-            sign_in = Token(settings.user, port)
-            address = f"http://{f'[{bound}]' if ':' in bound else bound}:{port}/?token={sign_in.token}"
+            sign_in = Token(settings.user)
+            bound = f"[{bound}]" if ":" in bound else bound
+            address = f"http://{bound}:{port}{sign_in.base}/?token={sign_in.token}"
             if browse and _has_desktop():
                 _browse(stack.enter_context(tempfile.TemporaryDirectory()), address)
         asyncio.run(_served(site, sign_in, listener, address))

@@ -22,8 +22,9 @@ PAGE_ROWS = 50
 
 
 def link(path: str, /, **query: Any) -> str:
+    """Relative, so that it stays under the path that the cookie is for."""
     given = urlencode({name: value for name, value in query.items() if value not in (None, "")}, safe="@/:")
-    return f"{path}?{given}" if given else path
+    return f".{path}?{given}" if given else f".{path}"
 
 
 class Ask:

@@ -20,7 +20,7 @@ from ..topics.errors import UserError
 from . import pages
 from .ask import Ask
 from .errors import Refusal, not_found
-from .signin import SignIn
+from .signin import SignIn, view_path
 from .site import Site
 from .views import VIEWS
 
@@ -89,7 +89,8 @@ def application(site: Site, sign_in: SignIn) -> web.Application:
     app = web.Application(middlewares=[guard])
     for name in VIEWS:
         for path in ("/" if name == "usage" else f"/{name}", f"/api/{name}"):
-            app.router.add_get(path, partial(view, name), allow_head=False)
+            for base in ("", "/~{base}") if sign_in.base else ("",):
+                app.router.add_get(base + path, partial(view, name), allow_head=False)
     app.add_routes([web.get(HEALTH, healthy), web.post("/auth/sign-out", sign_in.sign_out)])
     app.add_routes([*sign_in.open_routes(), web.static("/static", Path(__file__).with_name("static"))])
     app.on_response_prepare.append(secure)
@@ -112,13 +113,13 @@ def _answer(
     people = load_people(site.settings)  # each time, so that a change of rights holds at once
     with site.connect() as db:
         try:
-            ask = Ask(site, db, people, identity, request.path, request.query)
+            ask = Ask(site, db, people, identity, view_path(request), request.query)
             data = VIEWS[name](ask)
         except Unavailable:
             raise
         except UserError as error:
             raise Refusal(400, "That cannot be shown", f"{error}.") from error
-        if request.path.startswith("/api/"):
+        if view_path(request).startswith("/api/"):
             flat = {key: value for key, value in data.items() if key not in TREE}
             return web.json_response(text=json.dumps(flat, default=_plain))
         pieces = pages.render(name, data, ask=ask, can_sign_out=sign_in.can_sign_out)
@@ -126,9 +127,10 @@ def _answer(
 
 
 def _refused(request: web.Request, refusal: Refusal) -> web.Response:
-    if request.path.startswith("/api/"):
+    if view_path(request).startswith("/api/"):
         return web.json_response({"error": refusal.message}, status=refusal.status)
-    return _html(pages.render("refusal", refusal=refusal), refusal.status)
+    first = request.path.removesuffix(view_path(request)) + "/"
+    return _html(pages.render("refusal", refusal=refusal, first=first), refusal.status)
 
 
 def _html(pieces: Iterator[bytes], status: int = 200) -> web.Response:

@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -14,6 +15,7 @@ from .errors import Refusal
 
 VISIT_S = 12 * 3600
 MAX_VISITS = 100_000
+BASE = re.compile(r"^/~[^/?]*(?=/)")  # see `Token`
 
 
 def is_loopback(host: str | None) -> bool:
@@ -32,15 +34,20 @@ def host_of(request: web.Request, scheme: str) -> URL | None:
         return None
 
 
+def view_path(request: web.Request) -> str:
+    return BASE.sub("", request.path)
+
+
 def local_path(request: web.Request) -> str:
     """Where to return to. With two slashes in front, a path would name another site."""
-    return "/" + str(request.rel_url.without_query_params("token")).lstrip("/\\")
+    return "/" + BASE.sub("", str(request.rel_url.without_query_params("token"))).lstrip("/\\")
 
 
 class SignIn(ABC):
     """Visits live in memory: signing out ends one for good, and a restart ends all."""
 
     can_sign_out = False
+    base = ""  # the path under which a browser has its cookie
     visit_s: float = VISIT_S
 
     def __init__(self, cookie: str, secure: bool = False) -> None:
@@ -63,7 +70,7 @@ class SignIn(ABC):
         return identity if time.time() < ends else None
 
     def _admit(self, identity: str, path: str) -> web.HTTPSeeOther:
-        key, onward = secrets.token_urlsafe(32), web.HTTPSeeOther(path)
+        key, onward = secrets.token_urlsafe(32), web.HTTPSeeOther(self.base + path)
         self._visits[key] = identity, time.time() + self.visit_s
         if len(self._visits) > MAX_VISITS:
             del self._visits[next(iter(self._visits))]
@@ -73,7 +80,9 @@ class SignIn(ABC):
     def _set_cookie(
         self, response: web.StreamResponse, name: str, value: str, age: int | None = None
     ) -> None:
-        response.set_cookie(name, value, max_age=age, httponly=True, secure=self._secure, samesite="Lax")
+        response.set_cookie(
+            name, value, max_age=age, path=f"{self.base}/", httponly=True, secure=self._secure, samesite="Lax"
+        )
 
     async def sign_out(self, request: web.Request) -> NoReturn:
         self._visits.pop(request.cookies.get(self._cookie, ""), None)
@@ -81,12 +90,17 @@ class SignIn(ABC):
 
 
 class Token(SignIn):
-    """A new token for each run. Browsers share cookies among ports, so the cookie's name has the port."""
+    """A new token for each run.
+
+    Browsers send a host's cookies to all its ports, where other users' servers can listen. So the cookie
+    is for a path that no other server can guess, and pages link to each other by relative URLs.
+    """
 
     visit_s = float("inf")
 
-    def __init__(self, identity: str, port: int) -> None:
-        super().__init__(f"turnlog-{port}")
+    def __init__(self, identity: str) -> None:
+        super().__init__("turnlog")
+        self.base = f"/~{secrets.token_urlsafe(12)}"
         self._identity, self.token = identity, secrets.token_urlsafe(32)
 
     def serves(self, request: web.Request) -> bool:

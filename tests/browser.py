@@ -35,7 +35,7 @@ def chromium():
 
 class Served(NamedTuple):
     address: str  # as printed
-    origin: str
+    origin: str  # locally, with the path that the cookie is for
     token: str
 
 

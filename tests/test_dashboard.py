@@ -245,7 +245,12 @@ def test_locally_it_needs_its_token_and_its_own_host_name(embedded):
         ):
             assert client.get("/api/usage", headers=bearer | {"host": host}).status_code == status
         entered = client.get("/fleet", params={"token": local.token, "user": "x"})
-        assert entered.headers["location"] == "/fleet?user=x"
+        base = httpx.URL(local.origin).path
+        assert entered.headers["location"] == f"{base}/fleet?user=x"
+        assert f"Path={base}/;" in entered.headers["set-cookie"]
+        plain = local.origin.removesuffix(base)
+        assert client.get(f"{plain}/api/usage", headers=bearer).status_code == 200
+        assert client.get(f"{plain}/?token={local.token}").headers["location"] == f"{base}/"
         assert (
             "HttpOnly" in entered.headers["set-cookie"] and local.token not in entered.headers["set-cookie"]
         )

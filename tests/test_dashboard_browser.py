@@ -2,8 +2,10 @@
 
 import random
 import re
+import threading
 import time
-from urllib.parse import urlencode
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlencode, urlsplit
 
 import office as team
 import pytest
@@ -88,7 +90,7 @@ def test_every_page_of_the_demo_is_reached_by_keyboard(page, embedded):
         return page.locator("main").get_by_role("link", name=name)
 
     seen = set()
-    page.on("load", lambda _: seen.add(page.url.split("/")[3].partition("?")[0] or "usage"))
+    page.on("load", lambda _: seen.add(urlsplit(page.url).path.rpartition("/")[2] or "usage"))
     with served(embedded, "demo", "--dashboard") as demo:
         page.goto(demo.address)
         assert page.url == f"{demo.origin}/"
@@ -168,6 +170,33 @@ def test_the_list_follows_the_spool_and_keeps_the_focus(page, embedded):
         spool(embedded, machine.user, machine.messages[-1:])
         expect(page.locator(".live .waiting code")).to_have_text("Bash rm x")
         expect(page.locator(":focus")).to_have_text("Tidy up.")
+        page.close()
+
+
+def test_another_port_gets_no_cookie_and_a_bookmark_still_opens(page, embedded):
+    cookies = []
+
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            cookies.append(self.headers["Cookie"])
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+
+    with (
+        served(embedded, "dashboard", "--port", 0) as local,
+        ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as neighbour,
+    ):
+        page.goto(local.address)
+        threading.Thread(target=neighbour.serve_forever, args=[0.01], daemon=True).start()
+        for path in ("/", "/sessions", "/api/usage"):
+            page.goto(f"http://127.0.0.1:{neighbour.server_port}{path}")
+        neighbour.shutdown()
+        assert set(cookies) == {None}
+        for earlier in ("", "/~of-an-earlier-start"):
+            page.goto(f"http://{urlsplit(local.origin).netloc}{earlier}/fleet?user=x", wait_until="commit")
+            expect(page.locator("h1")).to_have_text("Fleet")
+            assert page.url == f"{local.origin}/fleet?user=x"
         page.close()
 
 

@@ -65,7 +65,19 @@ function replace(old, fresh) {
   if (same) Object.assign(same, { tabIndex: focused.tabIndex }).focus({ preventScroll: true });
 }
 
+// Locally the cookie is for a path that is new at each start. Storage, unlike cookies, is for one port,
+// so it can lead a bookmark or a typed address there.
+function findBase() {
+  const base = location.pathname.match(/^\/~[^/]*/)?.[0] ?? "";
+  const known = localStorage.base;
+  if (base && one("#main")) localStorage.base = base;
+  else if (known && known !== base && one("[data-status='401']")) {
+    location.replace(known + location.href.slice(location.origin.length + base.length));
+  }
+}
+
 addEventListener("DOMContentLoaded", () => {
+  findBase();
   one("#theme")?.addEventListener("click", switchTheme);
   if (one("[data-live]")) setTimeout(refresh, REFRESH_MS);
   const wanted = location.hash && document.getElementById(location.hash.slice(1))?.closest("details.did");
