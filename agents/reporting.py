@@ -21,8 +21,8 @@ log = logging.getLogger("turnlog.worker")
 class Reporting:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._connection = settings, Connection(settings.database_url)
-        if settings.budget_webhook:
-            alerts.Alerts(settings)  # a wrong budget stops a worker at its start, and never later
+        # A wrong budget stops a worker at its start, and never later.
+        self._watch = alerts.Alerts(settings) if settings.budget_webhook else None
 
     async def run(self) -> None:
         while True:
@@ -35,9 +35,14 @@ class Reporting:
                 await self._connection.transact(partial(sums.add_up, user=user, sessions=sessions))
             except psycopg.DataError as error:  # absurd token counts must not stop capture
                 log.warning("cannot sum %s's sessions: %s", user, error)
+        if not self._watch:
+            return
         try:
-            if self._settings.budget_webhook:
-                await self._alert(alerts.Alerts(self._settings))  # anew, as the mapping file can change
+            self._watch = alerts.Alerts(self._settings)  # anew, as the mapping file can change
+        except UserError as error:
+            log.warning("the budgets are checked with the people file as it was before: %s", error)
+        try:
+            await self._alert(self._watch)
         except (UserError, psycopg.DataError) as error:
             log.warning("cannot check the budgets: %s", error)
 

@@ -10,6 +10,7 @@ from ..sinks.queries import Filter, Row, lookups
 from ..sinks.queries import fleet as machines
 from ..sinks.queries import limits as quotas
 from ..sinks.queries.raw import raw_record
+from ..sinks.queries.session import context_of
 from ..topics import liveness
 from ..topics.errors import UserError
 from .ask import PAGE_ROWS, Ask
@@ -68,7 +69,7 @@ def item(ask: Ask) -> Row:
 def call(ask: Ask) -> Row:
     row = _row(ask, "calls", "call")
     has_parts = row["message_tokens"] is not None
-    return {"call": row, "context": queries.context(ask.db, row["id"], row["user_id"]) if has_parts else []}
+    return {"call": row, "context": context_of(ask.db, row) if has_parts else []}
 
 
 def raw(ask: Ask) -> Row:

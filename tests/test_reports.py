@@ -18,6 +18,7 @@ from tape import USER, Tape, fold
 from turnlog.agents.reporting import Reporting
 from turnlog.sinks import folds, generations, queries
 from turnlog.sinks.queries import Filter, sums
+from turnlog.sinks.queries.limits import rate_limits
 from turnlog.topics.errors import UserError
 from turnlog.topics.rows import Tombstone
 from turnlog.topics.settings import Settings
@@ -95,6 +96,30 @@ def test_sign_in_leads_to_one_person(tmp_path, saved):
     assert people.signed_in("bob").team == "search"
     assert people.signed_in("subject-1")[1:4] == (("subject-1",), None, False)
     assert people.signed_in("ada")[1:4] == ((), None, False)  # an alias is not one of her identities
+    assert people.signed_in("Ada@Example.com").user_ids == ()
+
+
+def test_an_address_signs_in_however_its_provider_capitalizes_it(tmp_path):
+    people = people_in(tmp_path, b'["cy@example.com"]\nadmin = true')
+    assert people.signed_in("Cy@Example.com") == people.person("cy@example.com")
+    assert people.signed_in("Di@Example.com").user_ids == ("Di@Example.com", "di@example.com")
+    assert people.signed_in("Subject").user_ids == ("Subject",)
+
+
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)
+def test_rate_limits_read_only_the_latest_sessions_calls(store):
+    def steps():
+        counted = []
+        store.db._db.set_progress_handler(lambda: counted.append(1), 10)
+        [reading] = rate_limits(store.db, Filter())
+        assert (reading["at"], reading["windows"][0]["used"]) == (NOON + MINUTE, 0.1)
+        return len(counted)
+
+    said = [call(at=NOON + n * MINUTE, rate_limits={"x-codex-primary-used-percent": f"{n}0"}) for n in (1, 0)]
+    store.write(session(), *said, call(at=NOON + 2 * MINUTE))
+    alone = steps()
+    store.write(*(call(session_id="other") for _ in range(200)))
+    assert steps() <= alone + 1
 
 
 @pytest.mark.parametrize(

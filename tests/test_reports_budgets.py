@@ -97,6 +97,16 @@ def test_each_budget_alerts_once_and_a_failure_is_tried_again(store, hook, caplo
     assert "the-secret" not in caplog.text + str(store.db.rows("SELECT * FROM alerts"))
 
 
+@pytest.mark.parametrize("store", ["postgres"], indirect=True)
+def test_a_wrong_edit_of_the_people_file_silences_no_budget(store, hook, caplog):
+    worker = Reporting(Settings(store.variables | {"TURNLOG_BUDGET_WEBHOOK": hook.url}))
+    (store.home / "people.toml").write_text(PEOPLE.replace("payments", "renamed"))
+    store.write(call("5", datetime.now(UTC), user_id="bob"))
+    asyncio.run(worker.once())
+    assert [alert["name"] for alert in hook.taken] == ["bob"]
+    assert "no team 'payments'" in caplog.text
+
+
 def test_periods_are_local_and_each_has_its_own_alert(store):
     budgets = Budgets(Settings(store.variables | {"TURNLOG_TIME_ZONE": "Asia/Kolkata"}))
     times = [datetime(2026, 5, 31, 18, minute, tzinfo=UTC) for minute in (29, 30)]  # a Sunday's end, there

@@ -24,14 +24,14 @@ def rate_limits(db: Database, only: Filter) -> list[Row]:
     recent = f"""SELECT user_id, id, client FROM (SELECT user_id, id, client,
             row_number() OVER (PARTITION BY user_id, client ORDER BY last_at DESC, id) AS place
         FROM sessions WHERE {where}) s WHERE place <= {SESSIONS_TRIED} ORDER BY place"""
-    latest = """SELECT user_id, client, model, started_at AS at, rate_limits FROM calls
-        WHERE user_id = ? AND id = (SELECT id FROM (
-            SELECT id, row_number() OVER (ORDER BY started_at DESC) AS place FROM calls
-            WHERE user_id = ? AND session_id = ? AND CAST(rate_limits AS TEXT) <> '{}') c WHERE place = 1)"""
+    # Materialized, or SQLite would walk everyone's calls by time to save the sorting.
+    latest = """WITH found AS MATERIALIZED (SELECT user_id, client, model, started_at AS at, rate_limits
+            FROM calls WHERE user_id = ? AND session_id = ? AND CAST(rate_limits AS TEXT) <> '{}')
+        SELECT * FROM found ORDER BY at DESC LIMIT 1"""
     readings: dict[tuple[str, str | None], Row] = {}
     for session in db.rows(recent, values):
         if (key := (user := session["user_id"], session["client"])) not in readings:
-            for call in db.rows(latest, [user, user, session["id"]]):
+            for call in db.rows(latest, [user, session["id"]]):
                 if found := windows(call.pop("rate_limits"), call["at"], datetime.now(UTC)):
                     readings[key] = call | {"team": only.people.person(user).team, "windows": found}
     return sorted(readings.values(), key=lambda row: (-_fullest(row), row["user_id"]))

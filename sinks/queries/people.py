@@ -42,7 +42,8 @@ class People:
         """
         if listed := self._by_sign_in.get(_identity(identity)):
             return listed
-        person = self.person(identity)
+        ids = tuple(dict.fromkeys([identity, _identity(identity)]))
+        person = next((self._by_id[each] for each in ids if each in self._by_id), Person(identity, ids))
         return Person(identity, ()) if person.sign_in else person
 
     @property

@@ -71,9 +71,13 @@ def context(db: Database, response_id: str, user: str | None) -> list[Row]:
         raise UserError(f"no call has the id {response_id!r}; `turnlog show --full` prints the ids")
     if len(calls) > 1:
         raise UserError(f"{len(calls)} calls have the id {response_id!r}; add --user, or give the row's id")
-    call = calls[0]
-    if call["message_tokens"] is None:
+    if calls[0]["message_tokens"] is None:
         raise UserError("that call has no breakdown: its usage or its request was not recorded")
+    return context_of(db, calls[0])
+
+
+def context_of(db: Database, call: Row) -> list[Row]:
+    """The same, for a row of `calls` that has `message_tokens`."""
     query, read, parent = "SELECT * FROM items WHERE user_id = ? AND id = ?", [], call["last_input_id"]
     while parent and (found := db.rows(query, [call["user_id"], parent])):
         read += found
