@@ -154,7 +154,7 @@ def test_every_page_of_the_demo_is_reached_by_keyboard(page, embedded):
 
 
 def test_the_list_follows_the_spool_and_keeps_the_focus(page, embedded):
-    machine = Machine("a name from before", "box", random.Random(0))
+    machine = Machine("a.long.name.from.before@users.noreply.example.com", "box", random.Random(0))
     machine.sit_down(time.time() - 60, "billing", "main")
     thread = Claude(machine, "one", "claude-sonnet-4-6", "Help.", "2.1.358")
     thread.prompt("Tidy up.")
@@ -163,6 +163,7 @@ def test_the_list_follows_the_spool_and_keeps_the_focus(page, embedded):
     with served(embedded, "dashboard", "--port", 0) as local:
         page.goto(f"{local.origin}/sessions?token={local.token}")
         expect(page.locator(".live .state")).to_have_text("running")
+        expect(page.locator("tbody td").last).to_be_in_viewport(ratio=1)
         page.keyboard.press("j")
         machine.hook(
             "one", "claude-code", "PermissionRequest", tool_name="Bash", tool_input={"command": "rm x"}

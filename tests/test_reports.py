@@ -80,6 +80,7 @@ def test_people_labels_and_filters(store):
     assert store("sessions", "--tz", "Mars/Olympus").refuses("is not a time zone")
     assert queries.sessions(store.db, Filter(user_ids=()), 9) == []
     assert store("show", "--user", "ada").lines[-1] == "Total $1.0000 for 1 call"
+    assert store("show", "nothing").refuses("no session id begins with 'nothing'")
 
 
 def people_in(tmp_path, data):
