@@ -21,7 +21,7 @@ from turnlog.topics import codec, kafka
 from turnlog.topics.settings import Settings
 
 USERS = 40
-SESSIONS = 200
+SESSIONS, AT_ONCE = 100, 100
 
 
 class Bench:
@@ -40,8 +40,9 @@ class Bench:
             kafka.Outgoing(
                 "raw", user, head.model_copy(update={"user": user}).model_dump_json().encode() + b"\n" + rest
             )
+            for first in range(0, users, AT_ONCE)
             for head, rest in map(codec.split, messages)
-            for user in names
+            for user in names[first : first + AT_ONCE]
         ]
         wanted, began = self.count() + len(copies), time.perf_counter()
 

@@ -45,6 +45,4 @@ def timeline(_: Namespace, folder: Path) -> Iterator[Figure]:
             page.goto(f"{local.origin}/session?user={laptop.user}&id=long")
             times.append(page.evaluate(PAINTED))
         shown = page.evaluate("document.querySelectorAll('.said, .did, .result').length")
-    server, whole = (statistics.median(each) for each in zip(*times, strict=True))
-    yield Figure(f"A timeline of {shown:,} items, until it is painted", whole, "ms")
-    yield Figure("The server's part of that", server, "ms")
+    yield Figure(f"A timeline of {shown:,} items, until it is painted", statistics.median(times), "ms")

@@ -14,8 +14,9 @@ from ..topics import VERSION
 from ..topics.errors import UserError
 from ..topics.settings import Settings
 
-# New objects between collections. The default of 700 costs the stages a fifth of their time.
-GC_AFTER = 100_000
+# Python's collection after every 700 objects costs the stages a fifth of their time. Full ones must still
+# come as often: an evicted session is a cycle.
+GC_THRESHOLDS = 20_000, 1, 1
 TABLES = "sessions threads items calls events launches preambles drift dead_letters har".split()
 # Where a command's function is, unless it is in `commands`.
 MODULES = {
@@ -52,7 +53,7 @@ APART = {
 
 
 def main() -> None:
-    gc.set_threshold(GC_AFTER)
+    gc.set_threshold(*GC_THRESHOLDS)
     try:
         sys.exit(_run(sys.argv[1:]))
     except (UserError, sqlite3.DatabaseError, OSError) as error:
