@@ -1,10 +1,12 @@
 """Parses the command line. Each command imports what it needs, so that a launch starts at once."""
 
 import argparse
+import contextlib
 import gc
 import os
 import sqlite3
 import sys
+import threading
 from collections.abc import Callable, Container
 from datetime import UTC, datetime
 from importlib import import_module
@@ -66,8 +68,21 @@ def main() -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
-    finally:
+
+
+def program() -> None:
+    """`main` as a process of its own."""
+    try:
+        main()
+    except SystemExit as end:
         gc.freeze()  # or Python looks through all objects once more as it exits
+        if threading.active_count() == 1:
+            raise
+        # A thread may be loading certificates. OpenSSL's exit handler would then crash the process.
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(int(end.code or 0))
 
 
 def _run(words: list[str]) -> int:
@@ -177,4 +192,4 @@ def _number(least: int, most: int) -> Callable[[str], int]:
 
 
 if __name__ == "__main__":
-    main()
+    program()

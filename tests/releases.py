@@ -31,6 +31,6 @@ codec.VERSION += 1
 def release(folder, patch):
     """A program to run in place of `turnlog`."""
     program = folder / f"turnlog-{abs(hash(patch))}"
-    program.write_text(f"#!{sys.executable}\n{patch}\nfrom turnlog.cli.main import main\nmain()\n")
+    program.write_text(f"#!{sys.executable}\n{patch}\nfrom turnlog.cli.main import program\nprogram()\n")
     program.chmod(program.stat().st_mode | stat.S_IXUSR)
     return str(program)

@@ -37,7 +37,9 @@ class Recorder:
 
 sys.modules["turnlog.proxy_edge.recorder"] = types.SimpleNamespace(Recorder=Recorder)
 from turnlog.proxy_edge.launch import launch, serve
-sys.exit(serve(None, 0) if sys.argv[1] == "edge" else launch(None, sys.argv[1], sys.argv[2:]))
+from turnlog.topics.settings import Settings
+settings = Settings({"TURNLOG_HOME": "unused"})
+sys.exit(serve(settings, 0) if sys.argv[1] == "edge" else launch(settings, sys.argv[1], sys.argv[2:]))
 """
 CALL = """
 import os, urllib.request
@@ -319,3 +321,12 @@ def test_a_script_needs_no_shebang(start, tmp_path, content, out, status):
 def test_the_child_keeps_its_locale(start, locale):
     process = start([*python(TURNLOG), "run", "sh", "-c", "echo $LC_CTYPE"], locale)
     assert finish(process) == (locale.get("LC_CTYPE", "") + "\n", "", 0)
+
+
+def test_no_exit_handler_runs_beside_a_thread_that_is_still_loading(embedded):
+    """OpenSSL's would crash the launch, and lose the child's status."""
+    watched = "import atexit, turnlog.cli.main as m; atexit.register(print, 1); m.program()"
+    busy = f"import threading as t; t.Thread(target=t.Event().wait, daemon=True).start(); {watched}"
+    words = [sys.executable, "-c", busy, "run", "--", sys.executable, "-c", "print('child'); exit(3)"]
+    done = subprocess.run(words, env=embedded.env, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (3, "child\n")

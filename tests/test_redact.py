@@ -57,6 +57,7 @@ TOKENS = [
     ("docker-token", "dckr_pat_" + noise(27)),
     ("slack-token", "xox" + "b-1234567890-" + noise(24)),
     ("stripe-key", "sk_" + "live_" + noise(24)),
+    ("turnlog-invitation", "turnlog-invitation-1." + noise(300)),
     ("sendgrid-key", "SG." + noise(22) + "." + noise(43)),
     ("jwt", "eyJ" + noise(17) + ".eyJ" + noise(60) + "." + noise(43)),
     ("private-key", "AGE-SECRET-" + "KEY-1" + noise(58).upper()),
