@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from ..sinks.database import Unavailable
@@ -21,12 +21,13 @@ class Connection:
     def __init__(self, url: str, on_failure: Callable[[], None] = lambda: None) -> None:
         self._url, self._on_failure = url, on_failure
         self._db: Postgres | None = None
-        self._turn = threading.Lock()  # a cancelled caller's transaction runs on
+        # One thread: a cancelled caller's transaction runs on, and each more would have a heap of its own.
+        self._thread = ThreadPoolExecutor(1, "database")
 
     async def transact(self, work: Callable[[Postgres], T]) -> T:
         while True:
             try:
-                return await asyncio.to_thread(self._transact, work)
+                return await asyncio.get_running_loop().run_in_executor(self._thread, self._transact, work)
             except Unavailable as error:
                 log.warning("%s; trying again", error)
                 metrics.DATABASE_FAILURES.inc()
@@ -34,12 +35,11 @@ class Connection:
                 await asyncio.sleep(RETRY_S)
 
     def _transact(self, work: Callable[[Postgres], T]) -> T:
-        with self._turn:
-            self._db = db = self._db or Postgres(self._url)
-            try:
-                with db.transaction():
-                    return work(db)
-            except Unavailable:
-                db.close()
-                self._db = None
-                raise
+        self._db = db = self._db or Postgres(self._url)
+        try:
+            with db.transaction():
+                return work(db)
+        except Unavailable:
+            db.close()
+            self._db = None
+            raise

@@ -77,7 +77,7 @@ class SessionFold:
     def size(self) -> int:
         """Roughly the bytes that it holds: each body and its parsed form, and the trees."""
         entries = self._threads.item_count + len(self._chains)
-        return self._bases.size + 2000 * entries + 300 * self._transcripts.line_count + 10_000
+        return self._bases.size + 2000 * entries + 300 * self._transcripts.line_count + 60_000
 
     def pack(self) -> None:
         self._bases.pack()

@@ -20,8 +20,8 @@ from turnlog.sinks.postgres import Postgres
 from turnlog.topics import codec, kafka
 from turnlog.topics.settings import Settings
 
-USERS = 40
-SESSIONS, AT_ONCE = 100, 100
+USERS = 20
+SESSIONS = AT_ONCE = 100
 
 
 class Bench:
@@ -75,7 +75,7 @@ def team(args: Namespace, folder: Path) -> Iterator[Figure]:
             "The worker's CPU per call", 1000 * (sum(bench.worker.cpu_times()[:2]) - cpu) / calls, "ms"
         )
         yield Figure("PostgreSQL per call", (bench.db.rows(size)[0]["n"] - before) / calls / 1000, "KB")
-        short = raw(generated("claude", 20, args.seed))
+        short = raw(generated("claude", 10, args.seed))
         for sessions in (SESSIONS, 9 * SESSIONS):
             bench.through(short, sessions)
             yield Figure(

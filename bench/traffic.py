@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import dialects
 import zstandard
 from fake_provider import Reply, ToolCall
-from tape import as_bytes
 from words import Words
 
 SHAPES = ("claude", "codex", "websocket", "subagents", "images")
 PER_HOP = {"host", "connection", "keep-alive", "content-length", "transfer-encoding"}
 CALLS_PER_TURN = 10
 SUBAGENTS = 8
+DASH = " \u2014"  # both clients' prompts have such characters, and send them as UTF-8
 
 
 class Trip(NamedTuple):
@@ -32,6 +32,10 @@ class Trip(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.body) + sum(map(len, self.chunks))
+
+
+def as_bytes(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
 
 
 def recorded(folder: Path) -> list[Trip]:
@@ -88,7 +92,11 @@ def _claude(words: Words, session: str, agent: str | None, images: bool) -> Iter
         "user-agent": "claude-cli/2.1.358 (external, cli)",
         "x-claude-code-session-id": session,
     } | ({"x-claude-code-agent-id": agent} if agent else {})
-    fixed = {"system": [{"type": "text", "text": words.prose(7000)}], "tools": _tools(words), "stream": True}
+    fixed = {
+        "system": [{"type": "text", "text": words.prose(7000) + DASH}],
+        "tools": _tools(words),
+        "stream": True,
+    }
     tail, history, number = as_bytes(fixed)[1:], [], 0
     content: list[dict[str, Any]] = []
     while True:
@@ -111,7 +119,7 @@ def _codex(words: Words, session: str, socket: bool) -> Iterator[Trip]:
     headers = {"user-agent": "codex-tui/0.177.4", "session-id": session, "thread-id": session}
     opening = [
         {"type": "additional_tools", "role": "developer", "tools": _tools(words)},
-        {"type": "message", "role": "developer", "content": words.prose(20_000)},
+        {"type": "message", "role": "developer", "content": words.prose(20_000) + DASH},
     ]
     history, previous, number = list(map(as_bytes, opening)), b"", 0
     while True:

@@ -34,7 +34,9 @@ class Bases:
         """Compresses each body until it is a base again, and drops what it was parsed into."""
         for held in self._all():
             if not held.packed:
-                held.body, held.parsed, held.packed = zstandard.compress(held.body, 1), None, True
+                # Copied, because zstandard's result keeps a buffer as large as its input.
+                small = bytes(memoryview(zstandard.compress(held.body, 1)))
+                held.body, held.parsed, held.packed = small, None, True
 
     def _all(self) -> Iterator[Held]:
         return (held for slots in self._streams.values() for held in slots.values())
