@@ -4,6 +4,7 @@ import codecs
 import json
 import os
 import shutil
+import sys
 import time
 from datetime import UTC, datetime
 
@@ -16,6 +17,7 @@ from harness import Turnlog, wait_for
 from tape import PRICES, USER, Tape, fold
 
 from turnlog.agents.pipeline import Pipeline
+from turnlog.cli.importing import LARGE_BYTES
 from turnlog.proxy_edge.privacy import Privacy
 from turnlog.proxy_edge.spool import Spool, waiting
 from turnlog.sources import transcript_files
@@ -430,3 +432,25 @@ def test_a_fork_in_the_terminal_does_not_take_what_its_origin_said(sign, begun, 
     tables = home.take()
     assert (spoken(tables, origin.session), spoken(tables, fork.session)) == (origin.said, fork.said)
     assert [call["session_id"] == fork.session for call in tables.calls] == [False, False, True, False]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX terminal")
+def test_a_large_import_shows_its_progress_and_reports_a_broken_database(embedded):
+    import pty
+    import termios
+
+    diary = ClaudeDiary(embedded.folder)
+    for _ in range(3):
+        diary.turn("Go on.", tools=1).write(type="file-history-snapshot", padding="." * (LARGE_BYTES // 2))
+    (database := embedded.home / "turnlog.db").parent.mkdir()
+    database.write_text("Not a database.")
+    done = embedded.run("import", check=False)
+    assert (done.returncode, "not a database" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    database.unlink()
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    assert embedded.start("import", "--again", stderr=terminal).wait(120) == 0
+    assert b"B/s" in os.read(screen, 1000)
+    os.close(terminal), os.close(screen)
+    assert waiting(Settings(embedded.env), "embedded") == 0
+    assert sorted(call["input_tokens"] for call in embedded.export("calls")) == diary.billed

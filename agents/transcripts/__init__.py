@@ -4,9 +4,10 @@ from ...topics.codec import Head
 from ...topics.jsontext import as_object, loads
 from ...topics.records import Transcript
 from ..conversation import Find
+from ..desk import Desk
 from .claude import ClaudeCode
 from .codex import Codex
-from .scribe import Desk, Page
+from .scribe import Page
 
 READERS = {"claude-code": ClaudeCode, "codex": Codex}
 

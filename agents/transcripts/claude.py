@@ -8,12 +8,13 @@ from typing import Any
 
 from ...topics.jsontext import as_object, dig
 from ..calls import milliseconds
+from ..desk import Desk
 from ..ids import unique
 from ..preambles import Preambles
 from ..tree import Place
 from ..wire import anthropic, injected
 from ..wire.model import Block, Json, string
-from .scribe import Asked, Desk, Page, Scribe
+from .scribe import Asked, Page, Scribe
 
 INVENTED_MODEL = "<synthetic>"
 INTERRUPTED = "[Request interrupted by user"

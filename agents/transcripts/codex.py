@@ -8,13 +8,14 @@ from datetime import datetime, timedelta
 
 from ...topics.jsontext import as_object, dig, dumps, objects
 from ...topics.rows import Call, Item
+from ..desk import Desk
 from ..ids import content_key
 from ..repositories import repository_name
 from ..tree import LANDMARKS, Place
 from ..wire import injected, responses
 from ..wire.model import Block, Json, Response, count, string
 from ..wire.openai_usage import read_usage
-from .scribe import WRITTEN, Asked, Desk, Page, Scribe
+from .scribe import WRITTEN, Asked, Page, Scribe
 
 COUNTS = (
     *("input_tokens", "cached_input_tokens", "cache_write_input_tokens"),

@@ -1,6 +1,5 @@
 """Writes down one thread as its transcript tells it. Unlike the wire, a transcript says each thing once."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -9,38 +8,25 @@ from pydantic import TypeAdapter, ValidationError
 
 from ...topics.jsontext import bounded, pruned
 from ...topics.records import Moment, Transcript
-from ...topics.rows import Anchor, AnyRow, Call, Event, Item, Tombstone, Workplace
+from ...topics.rows import Anchor, Call, Event, Item, Tombstone, Workplace
 from .. import conversation
-from ..bill import Bill
 from ..calls import FREE_DEPTH, call_id, milliseconds
 from ..conversation import Conversation, Find
+from ..desk import Desk
 from ..facets import Witness
 from ..ids import row_id, unique
 from ..ledger import Evidence
 from ..links import Agent
-from ..overview import Overview, shortened
-from ..preambles import Preambles, Shelf
+from ..overview import shortened
+from ..preambles import Preambles
 from ..repositories import place_in
-from ..threads import Strand, Threads
+from ..threads import Strand
 from ..tree import LANDMARKS, OUTPUT
-from ..wire.model import Block, Drift, Response
+from ..wire.model import Block, Response
 
 _MOMENT = TypeAdapter(Moment)
 WRITTEN = OUTPUT | {"reasoning", "server_tool"}
 FAMILIES = {"claude-code": "anthropic", "codex": "responses"}
-
-
-class Desk(NamedTuple):
-    """The parts of a session's fold that all its sources share."""
-
-    user: str
-    session: str
-    threads: Threads
-    bill: Bill
-    overview: Overview
-    shelf: Shelf
-    emit: Callable[[AnyRow], None]
-    drift: Drift
 
 
 class Page(NamedTuple):
