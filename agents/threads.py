@@ -171,8 +171,10 @@ class Threads:
     ) -> list[Event]:
         """Emits the thread's new events on the wire, which are from the call's response if `written`."""
         events, strand.conversation.events = strand.conversation.events, []
-        wrote = (call.id, unique(call.response_id), call.status != "completed") if written else ()
-        evidence = Evidence("wire", call.record_id, at, turn, *wrote)
+        evidence = Evidence("wire", call.record_id, at, turn)
+        if written:
+            named, broken = unique(call.response_id), call.status != "completed"
+            evidence = evidence._replace(call_id=call.id, response_id=named, broken=broken)
         items = [self.enter(strand, event, evidence) for event in events]
         if items and evidence.response_id:
             self.anchor(strand, evidence.response_id, items[-1].id)
