@@ -19,6 +19,8 @@ from ..topics.settings import Settings
 # Python's collection after every 700 objects costs the stages a fifth of their time. Full ones must still
 # come as often: an evicted session is a cycle.
 GC_THRESHOLDS = 20_000, 1, 1
+# glibc maps fresh pages for any block that is larger than the largest it has freed. Each request body is.
+LARGEST_REUSED_BYTES = 8 * 2**20
 TABLES = "sessions threads items calls events launches preambles drift dead_letters har".split()
 # Where a command's function is, unless it is in `commands`.
 MODULES = {
@@ -54,8 +56,13 @@ APART = {
 }
 
 
-def main() -> None:
+def tune_memory() -> None:
     gc.set_threshold(*GC_THRESHOLDS)
+    bytes(LARGEST_REUSED_BYTES)
+
+
+def main() -> None:
+    tune_memory()
     try:
         sys.exit(_run(sys.argv[1:]))
     except (UserError, sqlite3.DatabaseError, OSError) as error:

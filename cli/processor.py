@@ -1,7 +1,6 @@
 """Processes the embedded spool in a second process, so that a large import reads on meanwhile."""
 
 import contextlib
-import gc
 import multiprocessing
 import signal
 import sqlite3
@@ -9,15 +8,14 @@ from multiprocessing.connection import Connection
 
 from ..topics.errors import UserError
 from ..topics.settings import Settings
+from .main import tune_memory
 
 
 class Processor:
     def __init__(self, settings: Settings) -> None:
         context = multiprocessing.get_context("spawn")
         self._link, theirs = context.Pipe()
-        self._process = context.Process(
-            target=_serve, args=(settings, theirs, gc.get_threshold()), daemon=True
-        )
+        self._process = context.Process(target=_serve, args=(settings, theirs), daemon=True)
         self._process.start()
         theirs.close()
         self._busy = False
@@ -43,10 +41,10 @@ class Processor:
         self._process.join()
 
 
-def _serve(settings: Settings, link: Connection, thresholds: tuple[int, int, int]) -> None:
+def _serve(settings: Settings, link: Connection) -> None:
     """It ends with its parent, however that ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    gc.set_threshold(*thresholds)
+    tune_memory()
     from ..agents.pipeline import Pipeline
     from ..agents.price_table import load_prices
     from .access import process_spool
