@@ -21,7 +21,7 @@ class Connection:
     def __init__(self, url: str, on_failure: Callable[[], None] = lambda: None) -> None:
         self._url, self._on_failure = url, on_failure
         self._db: Postgres | None = None
-        # One thread: a cancelled caller's transaction runs on, and each more would have a heap of its own.
+        # One thread: a cancelled caller's transaction runs on.
         self._thread = ThreadPoolExecutor(1, "database")
 
     async def transact(self, work: Callable[[Postgres], T]) -> T:

@@ -15,7 +15,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import faust
@@ -32,6 +32,7 @@ from . import metrics
 
 BATCH = 100  # buffers count messages, and a message can have 1 MB
 BATCH_WAIT_S = 0.05
+PORTION_BYTES = 2**20  # of a batch, for one transaction, which holds them in several forms
 CLOSE_WAIT_S = 2
 
 log = logging.getLogger("turnlog.worker")
@@ -164,9 +165,9 @@ def _agent(name: str, handler: Handler) -> Callable[[Any], Awaitable[None]]:
         batches = stream.noack_take(BATCH, within=BATCH_WAIT_S)  # if it were collected, acks would resume
         try:
             async for events in batches:
-                messages = [event.message for event in events]
-                with metrics.BATCH_SECONDS.labels(name).time():
-                    await handler(list(map(_incoming, messages)))
+                for messages in _portions([_incoming(event.message) for event in events]):
+                    with metrics.BATCH_SECONDS.labels(name).time():
+                        await handler(messages)
                 for event in events:
                     await stream.ack(event)
                 metrics.MESSAGES.labels(name).inc(len(events))
@@ -174,6 +175,15 @@ def _agent(name: str, handler: Handler) -> Callable[[Any], Awaitable[None]]:
             _stop(error)
 
     return agent
+
+
+def _portions(messages: list[Incoming]) -> Iterator[list[Incoming]]:
+    start = size = 0
+    for end, message in enumerate(messages, 1):
+        size += len(message.value)
+        if size > PORTION_BYTES or end == len(messages):
+            yield messages[start:end]
+            start, size = end, 0
 
 
 def _incoming(message: Any) -> Incoming:

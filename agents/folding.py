@@ -15,7 +15,9 @@ from ..topics.rows import Anchor, Changes
 from . import overview
 from .session import Outcome, SessionFold
 
-CACHE_BYTES = 128 * 2**20
+CACHE_BYTES = 80 * 2**20
+# The heap that bodies leave is not reused for small objects, so their share counts twice in a process's size.
+UNPACKED_SHARE = 0.4
 
 
 @dataclass
@@ -33,13 +35,11 @@ class Cache:
     def __init__(self, limit: int = CACHE_BYTES) -> None:
         self._states: OrderedDict[Key, State] = OrderedDict()
         self._unpacked: OrderedDict[Key, State] = OrderedDict()
-        self.size, self._limit = 0, limit
+        self.size, self._unpacked_size, self._limit = 0, 0, limit
 
     def take(self, key: Key, stamp: int, ordinal: int) -> State:
         """A state that is before the record at `ordinal`, or that has delivered its rows."""
-        state = self._states.pop(key, None)
-        self.size -= state.size if state else 0
-        self._unpacked.pop(key, None)
+        state = self._remove(key)
         usable = state and state.stamp == stamp and state.silent < ordinal
         return state if state and usable else State(SessionFold(key.user, key.session), stamp)
 
@@ -47,13 +47,22 @@ class Cache:
         state.size = state.fold.size
         self._states[key] = self._unpacked[key] = state
         self.size += state.size
-        while self.size > self._limit and self._unpacked:  # unpacking costs far less than a refold
+        self._unpacked_size += state.size
+        # Unpacking costs far less than a refold.
+        while self._unpacked_size > UNPACKED_SHARE * self._limit and len(self._unpacked) > 1:
             oldest = self._unpacked.popitem(last=False)[1]
+            self._unpacked_size -= oldest.size
             oldest.fold.pack()
             self.size += oldest.fold.size - oldest.size
             oldest.size = oldest.fold.size
         while self.size > self._limit and len(self._states) > 1:
-            self.size -= self._states.popitem(last=False)[1].size
+            self._remove(next(iter(self._states)))
+
+    def _remove(self, key: Key) -> State | None:
+        if state := self._states.pop(key, None):
+            self.size -= state.size
+            self._unpacked_size -= state.size if self._unpacked.pop(key, None) else 0
+        return state
 
 
 class Folding:

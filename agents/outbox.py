@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from operator import attrgetter
 
 import xxhash
 
@@ -17,8 +19,11 @@ from .pricing import Prices
 
 CUT_TEXT = 100_000  # characters, each of which can take six bytes in JSON
 PIECE_TEXT = 200_000  # characters of JSON, each of which can take four bytes
+JOINED_BYTES = 50_000  # roughly, and small: readers buffer hundreds of messages
+ROW_BYTES = 1000  # beside its text
 CUT_MARK = "\n[cut: the table has the whole text]"
 
+_fold = attrgetter("generation", "user_id", "session_id", "stamp", "stored", "reset")
 log = logging.getLogger("turnlog.worker")
 
 
@@ -27,14 +32,14 @@ class Outbox:
         self._publisher, self._prices = publisher, prices
         self._loop = asyncio.get_running_loop()
 
-    def prepare(self, db: Database, batch: Iterable[Changes]) -> list[Outgoing]:
+    def prepare(self, db: Database, batch: Sequence[Changes]) -> list[Outgoing]:
         """In the thread of a transaction. Returns the messages to publish once it has committed.
 
         Stored changes are published now, since nothing would make them again after the commit.
         """
         now: list[Outgoing] = []
         later: list[Outgoing] = []
-        for changes in batch:
+        for changes in joined(batch):
             calls = [row for row in changes.rows if table_of(row) == "calls"]
             others = [row for row in changes.rows if table_of(row) != "calls"]
             outgoing = now if changes.stored else later
@@ -67,6 +72,20 @@ class Outbox:
                 if len(value) <= codec.PART_BYTES:
                     yield Outgoing(topic, changes.user_id, value)
             yield from _pieces("items" if topic == "items" else "calls", changes)
+
+
+def joined(batch: Sequence[Changes]) -> Iterator[Changes]:
+    """Consecutive records of one fold as one change, with each row as it stood after the last of them."""
+    rows: dict[tuple[str, str], AnyRow] = {}
+    size = 0
+    for changes, following in zip_longest(batch, batch[1:]):
+        rows |= {(table_of(row), row.id): row for row in changes.rows}
+        size += sum(ROW_BYTES + len(vars(row).get("text") or "") for row in changes.rows)
+        # A record between the two may have changed a row, which the later revision would then undo.
+        adjoins = following and _fold(following) == _fold(changes) and following.revision == changes.revision + 1
+        if not adjoins or size > JOINED_BYTES:
+            yield changes.model_copy(update={"rows": list(rows.values())})
+            rows, size = {}, 0
 
 
 def _pieces(topic: Topic, changes: Changes) -> Iterator[Outgoing]:

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import re
-import ssl
+import sys
 from collections.abc import Sequence
 from datetime import date
 from decimal import Decimal
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
 from typing import TYPE_CHECKING, Any
 
 from ..topics.errors import UserError
@@ -17,6 +19,7 @@ from .pricing import STANDARD, Override, Prices, Rates, plain_name
 if TYPE_CHECKING:
     from genai_prices.types import Provider
 
+LIBRARY = "genai_prices"
 BUNDLED = "genai-prices 0.4.2"
 FILE = "prices.json"
 LARGEST_TABLE = 64 << 20
@@ -67,9 +70,14 @@ def refresh_prices(settings: Settings, url: str | None = None) -> str:
 
 
 def _bundled() -> Sequence["Provider"]:
-    from genai_prices.data import providers
-
-    return providers
+    """The package's own start loads an HTTP client, and takes as long as its table. So it is passed over."""
+    if LIBRARY in sys.modules or not (spec := find_spec(LIBRARY)):
+        return import_module(f"{LIBRARY}.data").providers  # by name: a type checker needs a minute to read it
+    sys.modules[LIBRARY] = module_from_spec(spec)
+    try:
+        return _bundled()
+    finally:
+        sys.modules.pop(LIBRARY, None)
 
 
 def _version(data: bytes) -> str:
@@ -77,6 +85,8 @@ def _version(data: bytes) -> str:
 
 
 def _download(url: str) -> bytes:
+    import ssl
+
     import httpx
     import truststore
 

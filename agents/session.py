@@ -47,9 +47,10 @@ class SessionFold:
     def size(self) -> int:
         """Roughly the bytes that it holds: each body and its parsed form, and the trees."""
         trees = 2000 * self._desk.threads.item_count + 300 * self._transcripts.line_count
-        return self._traffic.size + trees + 60_000
+        return self._traffic.size + trees + 80_000
 
     def pack(self) -> None:
+        self._outcome = Outcome()
         self._traffic.pack()
 
     def fold(self, head: codec.Head, payload: bytes, find: Find) -> Outcome:

@@ -6,7 +6,9 @@ raw ─► conversation ─► items ──────────────�
 
 import asyncio
 import contextlib
+import ctypes
 import logging
+import platform
 from collections.abc import Callable
 from functools import partial
 
@@ -37,6 +39,7 @@ from .pricing import Prices
 from .upkeep import Upkeep
 
 REPEAT_S = 30
+M_ARENA_MAX = -8
 
 log = logging.getLogger("turnlog.worker")
 
@@ -141,6 +144,8 @@ def work(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.root.handlers[0].addFilter(_Unrepeated())
     log.setLevel(logging.INFO)
+    if platform.libc_ver()[0] == "glibc":  # or each thread keeps a heap as large as its largest batch
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     with contextlib.closing(Postgres(settings.database_url)) as database:
         database.migrate()
     loop = asyncio.new_event_loop()

@@ -6,6 +6,7 @@ from ..topics.rows import Anchor
 from .database import Database
 
 LOOKUP = 500
+COLUMNS = "generation digest position user_id item_id thread_id session_id".split()
 
 
 class Anchors:
@@ -30,9 +31,7 @@ class Anchors:
         ]
 
     def flush(self) -> None:
-        self._db.many(
-            "INSERT INTO anchors VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", self._pending
-        )
+        self._db.insert("anchors", COLUMNS, self._pending, "DO NOTHING")
         self._pending = []
 
     def find(self, before: int, keys: list[str]) -> dict[str, Anchor]:

@@ -56,6 +56,11 @@ class Database(ABC):
     @abstractmethod
     def many(self, sql: str, values: Iterable[Values]) -> None: ...
 
+    def insert(self, table: str, names: Sequence[str], rows: Sequence[Values], on_conflict: str) -> None:
+        """In their order. A dict or a list goes in as JSON. No key may be updated twice."""
+        places = ", ".join("?" * len(names))
+        self.many(f"INSERT INTO {table} ({', '.join(names)}) VALUES ({places}) ON CONFLICT {on_conflict}", rows)
+
     @abstractmethod
     def transaction(self) -> contextlib.AbstractContextManager[object]: ...
 
@@ -112,6 +117,8 @@ class SQLite(Database):
     def __init__(self, path: Path) -> None:
         sqlite3.register_adapter(datetime, lambda at: at.astimezone(UTC).isoformat(timespec="microseconds"))
         sqlite3.register_adapter(Decimal, float)  # exact: a cost has at most 15 digits
+        sqlite3.register_adapter(dict, _as_json)
+        sqlite3.register_adapter(list, _as_json)
         sqlite3.register_converter("TIMESTAMPTZ", lambda text: datetime.fromisoformat(text.decode()))
         sqlite3.register_converter("NUMERIC", lambda text: Decimal(text.decode()))
         sqlite3.register_converter("BOOLEAN", lambda text: text != b"0")
@@ -160,6 +167,14 @@ class SQLite(Database):
 
     def has_table(self, name: str) -> bool:
         return bool(self.rows("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
+
+
+def _as_json(value: dict[str, Any] | list[Any]) -> str:
+    if not value:
+        return str(value)
+    from pydantic_core import to_json  # a report writes none, and need not load it
+
+    return to_json(value).decode()
 
 
 @lru_cache(4096)

@@ -1,7 +1,7 @@
 """PostgreSQL behind the `Database` interface. Embedded commands never import it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -68,6 +68,15 @@ class Postgres(Database):
         if values := list(values):
             with _translated():
                 self._db.cursor().executemany(_query(sql), values)
+
+    def insert(self, table: str, names: Sequence[str], rows: Sequence[Values], on_conflict: str) -> None:
+        """As one statement, which costs both sides less than one for each row."""
+        from pydantic_core import to_json
+
+        if rows:
+            columns, document = ", ".join(names), to_json([dict(zip(names, it, strict=True)) for it in rows])
+            source = f"SELECT {columns} FROM json_populate_recordset(NULL::{table}, ?::json)"
+            self.rows(f"INSERT INTO {table} ({columns}) {source} ON CONFLICT {on_conflict}", [document.decode()])
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:

@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
 from typing import Any, get_args
-
-from pydantic_core import to_json
 
 from ..topics.rows import AnyRow, Changes, Tombstone, table_of
 from . import folds
 from .cxdb import pending
 from .database import Database
 
+KEY = ("generation", "user_id", "id")
 COLUMNS = {
     model.model_fields["table"].default: [
         name for name in model.model_fields if name not in ("table", "user_id", "id")
@@ -37,26 +35,15 @@ def write(db: Database, batch: Iterable[Changes]) -> None:
             newest[table_of(row)][changes.generation, row.user_id, row.id] = changes, row
     # Sorted, so that two sinks lock rows in one order.
     for table, rows in sorted(newest.items()):
-        db.many(_upsert(table), [(*key, *_values(table, *rows[key])) for key in sorted(rows)])
+        changing = ["revision", "deleted", *COLUMNS[table]]
+        update = f"""({", ".join(KEY)}) DO UPDATE SET {", ".join(f"{it} = excluded.{it}" for it in changing)}
+            WHERE excluded.revision > {table}_rows.revision"""
+        values = [key + _values(table, *rows[key]) for key in sorted(rows)]
+        db.insert(f"{table}_rows", [*KEY, *changing], values, update)
     pending.note(db, batch)
 
 
-def _values(table: str, changes: Changes, row: AnyRow) -> list[Any]:
-    if isinstance(row, Tombstone):  # it keeps its session, and goes with it
-        return [changes.revision, True, *map({"session_id": changes.session_id}.get, COLUMNS[table])]
-    values = map(vars(row).get, COLUMNS[table])
-    return [
-        changes.revision,
-        False,
-        *[to_json(it).decode() if type(it) in (dict, list) else it for it in values],
-    ]
-
-
-@cache
-def _upsert(table: str) -> str:
-    changing = ["revision", "deleted", *COLUMNS[table]]
-    names = ["generation", "user_id", "id", *changing]
-    return f"""INSERT INTO {table}_rows ({", ".join(names)}) VALUES ({", ".join("?" * len(names))})
-        ON CONFLICT (generation, user_id, id)
-        DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in changing)}
-        WHERE excluded.revision > {table}_rows.revision"""
+def _values(table: str, changes: Changes, row: AnyRow) -> tuple[Any, ...]:
+    if type(row) is Tombstone:  # it keeps its session, and goes with it
+        return changes.revision, True, *map({"session_id": changes.session_id}.get, COLUMNS[table])
+    return changes.revision, False, *map(vars(row).get, COLUMNS[table])

@@ -341,6 +341,6 @@ def test_the_library_is_not_imported_before_the_first_call(tmp_path):
 import sys
 from turnlog.agents.price_table import Settings, load_prices
 load_prices(Settings({{"TURNLOG_HOME": {str(tmp_path)!r}}}))
-print("genai_prices" in sys.modules)
+print("genai_prices.data" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

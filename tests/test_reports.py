@@ -336,4 +336,4 @@ def test_a_report_with_nothing_to_process_loads_no_heavy_library(embedded):
     )
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "sqlite3" in loaded
-    assert not loaded & {"pydantic", "httpx", "aiohttp", "aiokafka", "psycopg", "genai_prices"}
+    assert not loaded & {"pydantic", "httpx", "aiohttp", "aiokafka", "psycopg", "genai_prices.data"}

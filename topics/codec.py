@@ -80,9 +80,14 @@ def decode(head: Head, payload: bytes) -> Decoded:
 
 
 def read(model: type[M], data: bytes, newest: int) -> M:
-    """Checks the version first: a later format is no bad record, whatever its fields."""
-    _check_version(_validate(Versioned, data).version, newest)
-    return _validate(model, data)
+    """A later format is no bad record, whatever its fields."""
+    try:
+        found = _validate(model, data)
+    except BadRecord:
+        _check_version(_validate(Versioned, data).version, newest)
+        raise
+    _check_version(vars(found)["version"], newest)
+    return found
 
 
 def _check_version(version: int, newest: int) -> None:

@@ -222,7 +222,7 @@ AnyRow = Launch | Session | Title | Thread | Item | Event | Preamble | Drift | F
 
 def table_of(row: AnyRow) -> str:
     """The table that it changes."""
-    return row.of if isinstance(row, Tombstone) else row.table
+    return row.of if row.table == "tombstones" else row.table
 
 
 class Anchor(NamedTuple):
@@ -254,14 +254,14 @@ class Piece(BaseModel):
 
 
 class Changes(BaseModel):
-    """Rows that one raw record caused. A sink keeps, for each row, the highest revision."""
+    """Rows that one raw record caused, or several in a row. A sink keeps, for each row, the highest revision."""
 
     version: int = VERSION
     generation: int
     user_id: str
     session_id: str
     stamp: int = 0  # names the fold of the session that made the rows. It voids those of a lower stamp
-    revision: int = 0  # the record's position among its user's
+    revision: int = 0  # the last record's position among its user's
     rows: list[Annotated[AnyRow, Field(discriminator="table")]] = []
     reset: bool = False  # all earlier rows of the session in this generation are void
     stored: bool = False  # turnlog's own tables have it already

@@ -36,7 +36,7 @@ DEFAULTS: dict[str, Any] = {
     "replication": -1,  # the broker's default
     "topic_retention_days": 30,
     "retention_days": 0,  # for ever
-    "cache_mb": 128,
+    "cache_mb": 80,
     "metrics": "127.0.0.1:9464",
     "labels": {},
     "redact": [],
