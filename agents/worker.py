@@ -7,6 +7,7 @@ raw ─► conversation ─► items ──────────────�
 import asyncio
 import contextlib
 import ctypes
+import gc
 import logging
 import platform
 from collections.abc import Callable
@@ -40,6 +41,7 @@ from .upkeep import Upkeep
 
 REPEAT_S = 30
 M_ARENA_MAX = -8
+GC_ALLOCATIONS = 20_000  # fewer than for a command, so that evicted sessions go soon
 
 log = logging.getLogger("turnlog.worker")
 
@@ -144,6 +146,7 @@ def work(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.root.handlers[0].addFilter(_Unrepeated())
     log.setLevel(logging.INFO)
+    gc.set_threshold(GC_ALLOCATIONS)
     if platform.libc_ver()[0] == "glibc":  # or each thread keeps a heap as large as its largest batch
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
     with contextlib.closing(Postgres(settings.database_url)) as database:

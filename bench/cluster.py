@@ -59,7 +59,8 @@ class Bench:
 def team(args: Namespace, folder: Path) -> Iterator[Figure]:
     with LocalCluster(folder / "cluster") as cluster, contextlib.ExitStack() as stack:
         address, url = cluster.environment.values()
-        members = stack.enter_context(Team(folder / "team", address, url))
+        members = Team(folder / "team", address, url)
+        stack.callback(members.stop)  # without printing its log
         members.env["TURNLOG_PARTITIONS"] = "12"
         bench = Bench(members, stack.enter_context(contextlib.closing(Postgres(url))))
         messages = raw(trips := args.trips())

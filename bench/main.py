@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 import traffic
+from harness import Turnlog
 
 # Each is a function of that name in the module.
 MEASURES = {
@@ -23,6 +24,12 @@ MEASURES = {
     "reports": "million",
     "timeline": "timeline",
 }
+
+
+def compile_once() -> None:
+    """The peers were compiled to bytecode as they were installed. A first run does that for turnlog."""
+    with tempfile.TemporaryDirectory() as folder:
+        Turnlog(Path(folder)).run("demo")
 
 
 def main() -> int:
@@ -51,6 +58,7 @@ def main() -> int:
     session = args.recording.name if args.recording else f"{args.shape}, {args.requests} calls"
     print(f"Seed {args.seed}; session: {session}")
     missed = False
+    compile_once()
     for name in args.measures or MEASURES:
         with tempfile.TemporaryDirectory() as folder:
             for figure in getattr(import_module(MEASURES[name]), name)(args, Path(folder)):

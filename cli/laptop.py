@@ -1,5 +1,6 @@
 """The commands that act on this machine's capture."""
 
+import os
 from argparse import Namespace
 
 from ..proxy_edge import courier, gaps
@@ -24,6 +25,7 @@ def resume(settings: Settings, _: Namespace) -> None:
 
 
 def flush(settings: Settings, args: Namespace) -> None:
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"  # looking for them reads every installed package
     if settings.kafka:
         from ..proxy_edge.shipper import Shipper
 

@@ -18,7 +18,7 @@ from ..topics.settings import Settings
 
 # Python's collection after every 700 objects costs the stages a fifth of their time. Full ones must still
 # come as often: an evicted session is a cycle.
-GC_THRESHOLDS = 20_000, 1, 1
+GC_THRESHOLDS = 100_000, 1, 1
 # glibc maps fresh pages for any block that is larger than the largest it has freed. Each request body is.
 LARGEST_REUSED_BYTES = 8 * 2**20
 TABLES = "sessions threads items calls events launches preambles drift dead_letters har".split()

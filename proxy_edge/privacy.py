@@ -32,7 +32,7 @@ class Privacy:
     """Each call reads the file anew, and raises UserError rather than guess."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings, self._path, self._flag = settings, settings.home / FILE, settings.home / UNSAVED
         self._unsaved = False
 
     def pause(self) -> bool:
@@ -88,21 +88,20 @@ class Privacy:
 
     def doubt(self) -> str | None:
         """Why every session counts as usage-only, if it does."""
-        flag = self._settings.home / UNSAVED
-        if self._unsaved or flag.exists():
-            return f"a private session could not be noted, so all are usage-only until you delete {flag}"
+        if self._unsaved or self._flag.exists():
+            return f"a private session could not be noted, so all are usage-only until you delete {self._flag}"
         return None
 
     def _any(self, query: str, *values: object) -> bool:
         with self._errors():
-            if not (self._settings.home / FILE).exists():
+            if not self._path.exists():
                 return False
         with self._open() as db:
             return db.execute(query + " LIMIT 1", values).fetchone() is not None
 
     @contextlib.contextmanager
     def _open(self, write: bool = False) -> Iterator[sqlite3.Connection]:
-        path = self._settings.home / FILE
+        path = self._path
         with self._errors():
             if write:
                 self._settings.private_file(FILE)
@@ -118,7 +117,7 @@ class Privacy:
         try:
             yield
         except (OSError, sqlite3.Error) as error:
-            raise UserError(f"cannot use {self._settings.home / FILE}: {error}") from error
+            raise UserError(f"cannot use {self._path}: {error}") from error
 
 
 def _digest(mark: str) -> int:

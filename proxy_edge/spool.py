@@ -66,6 +66,7 @@ class Spool:
         self._path = settings.private_file(name) if create else settings.home / name
         self._cap_mb = settings.spool_cap_mb
         self._db = sqlite.connect(self._path, create=False)
+        (self._page_bytes,) = self._db.execute("PRAGMA page_size").fetchone()
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
             raise TooNew(f"{self._path} was written by a later release: upgrade turnlog")
@@ -136,8 +137,7 @@ class Spool:
         return self._db.execute("SELECT count(*) FROM messages").fetchone()[0]
 
     def size(self) -> int:
-        query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
-        return self._db.execute(query).fetchone()[0]
+        return self._db.execute("PRAGMA page_count").fetchone()[0] * self._page_bytes
 
     def oldest_age(self) -> float | None:
         """How many seconds the oldest message has waited."""

@@ -65,9 +65,13 @@ class Team:
         return self
 
     def __exit__(self, *_):
+        self.stop()
+        for worker in self.workers:
+            print(f"--- worker {worker.process.pid} ---\n{worker.log}")  # pytest shows it after a failure
+
+    def stop(self):
         for worker in self.workers:
             try:
                 worker.stop()
             except subprocess.TimeoutExpired:
                 worker.kill()
-            print(f"--- worker {worker.process.pid} ---\n{worker.log}")  # pytest shows it after a failure
