@@ -82,7 +82,9 @@ def joined(batch: Sequence[Changes]) -> Iterator[Changes]:
         rows |= {(table_of(row), row.id): row for row in changes.rows}
         size += sum(ROW_BYTES + len(vars(row).get("text") or "") for row in changes.rows)
         # A record between the two may have changed a row, which the later revision would then undo.
-        adjoins = following and _fold(following) == _fold(changes) and following.revision == changes.revision + 1
+        adjoins = (
+            following and _fold(following) == _fold(changes) and following.revision == changes.revision + 1
+        )
         if not adjoins or size > JOINED_BYTES:
             yield changes.model_copy(update={"rows": list(rows.values())})
             rows, size = {}, 0

@@ -2,8 +2,9 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from ..proxy_edge import gaps, membership
@@ -50,8 +51,10 @@ def changing_tables(settings: Settings) -> contextlib.AbstractContextManager[Dat
     return tables(settings)
 
 
-def process_spool(settings: Settings, pipeline: "Pipeline | None" = None) -> None:
-    """Does a worker's work, and loads the stages only if there is any."""
+def process_spool(
+    settings: Settings, pipeline: "Pipeline | None" = None, more: Callable[[], bool] = bool
+) -> None:
+    """Does a worker's work, and loads the stages only if there is any. `more` can wait for new records."""
     gaps.report(settings)
     with Spool(settings, "embedded") as spool, contextlib.closing(open_embedded(settings)) as db:
         before = settings.expiry()
@@ -65,7 +68,10 @@ def process_spool(settings: Settings, pipeline: "Pipeline | None" = None) -> Non
         prices = load_prices(settings)
         if behind:
             embedded.catch_up(db, prices, behind[0])
-        embedded.run(db, prices, ([each.message for each in batch] for batch in spool.batches()), pipeline)
+        db.rows("PRAGMA temp_store = MEMORY")  # or each row's undo log goes through a temporary file
+        rounds = chain([True], iter(more, False))
+        batches = ([each.message for each in batch] for _ in rounds for batch in spool.batches())
+        embedded.run(db, prices, batches, pipeline)
         if before:
             embedded.expire(db, prices, before)
         db.scrub()

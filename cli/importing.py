@@ -26,6 +26,7 @@ from .output import plural
 TEAM_BYTES_PER_S = 8 * 2**20
 JOINED_BACKLOG_BYTES = 64 * 2**20
 LARGE_BYTES = 16 * 2**20  # from this size, a second process pays for its start
+AHEAD = 3  # batches that the reader may be ahead of it: each is the slower one on some files
 POLL_S = 1
 LONGEST_SCAN_GAP_S = 30
 SCAN_SHARE = 0.01  # of a watcher's time, for looking through all files. Recent ones are polled
@@ -94,7 +95,7 @@ class Delivery:
             self._ready_at = max(self._ready_at + read / TEAM_BYTES_PER_S, now - 1)
             time.sleep(max(0, self._ready_at - now))
         elif self._processor:
-            self._processor.begin() if read else self._processor.wait()
+            self._processor.begin() if read else self._processor.wait(AHEAD)
         elif read or waiting(self._settings, "embedded"):
             self._process()
 

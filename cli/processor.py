@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import signal
 import sqlite3
 from multiprocessing.connection import Connection
@@ -18,23 +19,25 @@ class Processor:
         self._process = context.Process(target=_serve, args=(settings, theirs), daemon=True)
         self._process.start()
         theirs.close()
-        self._busy = False
+        self._begun = 0
 
     def begin(self) -> None:
-        self.wait()
         with contextlib.suppress(ConnectionError):  # `wait` reports it
             self._link.send(None)
-        self._busy = True
+        self._begun += 1
 
-    def wait(self) -> None:
-        """Until what was spooled before `begin` is in the tables."""
-        busy, self._busy = self._busy, False
-        try:
-            trouble = self._link.recv() if busy else None
-        except (EOFError, ConnectionError):
-            trouble = "the process that fills the tables has died; run the import again to go on from here"
-        if trouble:
-            raise UserError(trouble)
+    def wait(self, unfinished: int = 0) -> None:
+        """Until what was spooled before each `begin`, but for the last few, is in the tables."""
+        while self._begun > unfinished:
+            self._begun -= 1
+            try:
+                trouble = self._link.recv()
+            except (EOFError, ConnectionError):
+                trouble = (
+                    "the process that fills the tables has died; run the import again to go on from here"
+                )
+            if trouble:
+                raise UserError(trouble)
 
     def close(self) -> None:
         self._link.close()
@@ -45,16 +48,23 @@ def _serve(settings: Settings, link: Connection) -> None:
     """It ends with its parent, however that ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     tune_memory()
-    from ..agents.pipeline import Pipeline
-    from ..agents.price_table import load_prices
+    from ..agents import embedded as embedded  # loads while the first files are read
     from .access import process_spool
 
-    pipeline = None
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            link.recv()
-            try:
-                process_spool(settings, pipeline := pipeline or Pipeline(load_prices(settings)))
-            except (UserError, sqlite3.DatabaseError, OSError) as error:
-                return link.send(str(error))
+    def more() -> bool:
+        """Reports the last batch as done, and waits for the next."""
+        try:
             link.send(None)
+            return link.recv() is None
+        except (EOFError, ConnectionError):
+            return False
+
+    with contextlib.suppress(EOFError, ConnectionError):
+        link.recv()
+        try:
+            process_spool(settings, more=more)
+            while more():  # another process had emptied the spool
+                process_spool(settings, more=more)
+        except (UserError, sqlite3.DatabaseError, OSError) as error:
+            link.send(str(error))
+    os._exit(0)  # taking the cached sessions apart would take long

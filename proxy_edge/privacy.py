@@ -89,7 +89,9 @@ class Privacy:
     def doubt(self) -> str | None:
         """Why every session counts as usage-only, if it does."""
         if self._unsaved or self._flag.exists():
-            return f"a private session could not be noted, so all are usage-only until you delete {self._flag}"
+            return (
+                f"a private session could not be noted, so all are usage-only until you delete {self._flag}"
+            )
         return None
 
     def _any(self, query: str, *values: object) -> bool:

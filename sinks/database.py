@@ -59,7 +59,9 @@ class Database(ABC):
     def insert(self, table: str, names: Sequence[str], rows: Sequence[Values], on_conflict: str) -> None:
         """In their order. A dict or a list goes in as JSON. No key may be updated twice."""
         places = ", ".join("?" * len(names))
-        self.many(f"INSERT INTO {table} ({', '.join(names)}) VALUES ({places}) ON CONFLICT {on_conflict}", rows)
+        self.many(
+            f"INSERT INTO {table} ({', '.join(names)}) VALUES ({places}) ON CONFLICT {on_conflict}", rows
+        )
 
     @abstractmethod
     def transaction(self) -> contextlib.AbstractContextManager[object]: ...

@@ -76,7 +76,9 @@ class Postgres(Database):
         if rows:
             columns, document = ", ".join(names), to_json([dict(zip(names, it, strict=True)) for it in rows])
             source = f"SELECT {columns} FROM json_populate_recordset(NULL::{table}, ?::json)"
-            self.rows(f"INSERT INTO {table} ({columns}) {source} ON CONFLICT {on_conflict}", [document.decode()])
+            self.rows(
+                f"INSERT INTO {table} ({columns}) {source} ON CONFLICT {on_conflict}", [document.decode()]
+            )
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Imports what is new in the clients' files.
 
-The files are the buffer. Only one small batch is ever in the spool, and the next waits until the
-spool is empty, so an import neither fills it nor stands in front of live records.
+The files are the buffer. Only a few small batches are ever in the spool, and the next waits for
+them, so an import neither fills it nor stands in front of live records.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ class Importer:
         self._settings, self._deliver, self._since = settings, deliver, since
         self._old: dict[str, Found] = {}  # as they were when they held no such message
         self._outlet, self._bookmarks = Outlet(settings), Bookmarks(settings)
-        self._batch_bytes = min(BATCH_BYTES, settings.spool_cap_mb * 2**20 // 8)
+        self._batch_bytes = min(BATCH_BYTES, settings.spool_cap_mb * 2**20 // 16)
         self._messages: list[bytes] = []
         self._marks: dict[str, Bookmark] = {}
         self._gone: list[str] = []
