@@ -254,7 +254,7 @@ class Piece(BaseModel):
 
 
 class Changes(BaseModel):
-    """Rows that one raw record caused, or several in a row. A sink keeps, for each row, the highest revision."""
+    """Rows that one or more consecutive raw records caused. A sink keeps each row's highest revision."""
 
     version: int = VERSION
     generation: int
