@@ -18,6 +18,7 @@ from .session import Outcome, SessionFold
 CACHE_BYTES = 80 * 2**20
 # The heap that bodies leave is not reused for small objects, so their share counts twice in a process's size.
 UNPACKED_SHARE = 0.4
+TAKING_TURNS = 4  # sessions that stay unpacked beyond that share
 
 
 @dataclass
@@ -48,8 +49,7 @@ class Cache:
         self._states[key] = self._unpacked[key] = state
         self.size += state.size
         self._unpacked_size += state.size
-        # Unpacking costs far less than a refold.
-        while self._unpacked_size > UNPACKED_SHARE * self._limit and len(self._unpacked) > 1:
+        while self._unpacked and self._is_crowded():  # unpacking costs far less than a refold
             oldest = self._unpacked.popitem(last=False)[1]
             self._unpacked_size -= oldest.size
             oldest.fold.pack()
@@ -57,6 +57,10 @@ class Cache:
             oldest.size = oldest.fold.size
         while self.size > self._limit and len(self._states) > 1:
             self._remove(next(iter(self._states)))
+
+    def _is_crowded(self) -> bool:
+        over_share = self._unpacked_size > UNPACKED_SHARE * self._limit and len(self._unpacked) > TAKING_TURNS
+        return over_share or self.size > self._limit
 
     def _remove(self, key: Key) -> State | None:
         if state := self._states.pop(key, None):

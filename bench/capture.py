@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from harness import Turnlog
-from machine import Figure, megabytes, percentile, run, serving, settle, typical
+from machine import Figure, megabytes, peak_mb, percentile, run, serving, settle, typical
 from player import Player
 from traffic import Trip, generated
 
@@ -45,6 +45,8 @@ def stored(laptop: Turnlog, calls: int) -> float:
     cpu = run(laptop, laptop.program, "flush").cpu
     if (found := len(laptop.export("calls"))) != calls:
         raise RuntimeError(f"turnlog stored {found} of {calls} calls")
+    if (faults := laptop.export("dead_letters")) or len(laptop.export("items")) < calls:
+        raise RuntimeError(f"turnlog stored the calls without their turns: {faults[:1]}")
     return cpu
 
 
@@ -102,7 +104,7 @@ def start(args: Namespace, folder: Path) -> Iterator[Figure]:
             typical(laptop, "sh", "-c", hooks["Stop"][0]["hooks"][0]["command"], input=payload, times=1)
         )
         laptop.wait_for_rows("events", len(runs))  # its work in the background is over
-    yield Figure("A hook's whole run", statistics.median(runs), "ms", peer, "claude-tap", 1 / 4)
+    yield Figure("A hook, until it returns", statistics.median(runs), "ms", peer, "claude-tap", 1 / 4)
 
 
 def shapes(args: Namespace, folder: Path) -> Iterator[Figure]:
@@ -133,13 +135,13 @@ def streams(args: Namespace, folder: Path) -> Iterator[Figure]:
             before = edge.cpu()
             direct, relayed = asyncio.run(_together(player, sessions, edge.url))
             settle(edge)
-            cpu, memory = edge.cpu() - before, edge.process.memory_info().rss
+            cpu, memory = edge.cpu() - before, peak_mb(edge.process)
         stored(laptop, len(direct))
         added = [1000 * (through - alone) for alone, through in zip(direct, relayed, strict=True)]
         for share in (50, 95):
             yield Figure(f"{count} streams: added to a call, p{share}", percentile(added, share), "ms")
         yield Figure(f"{count} streams: the edge's CPU per call", 1000 * cpu / len(added), "ms")
-        yield Figure(f"{count} streams: the edge's memory", memory / 1e6, "MB")
+        yield Figure(f"{count} streams: the edge's peak memory", memory, "MB")
 
 
 async def _together(player: Player, sessions: list[list[Trip]], edge: str) -> list[list[float]]:

@@ -10,9 +10,10 @@ from pathlib import Path
 import psutil
 from capture import laptop_for
 from local_cluster import LocalCluster
-from machine import Figure, percentile, serving
+from machine import Figure, peak_mb, percentile, serving
 from player import Player
 from replay import parsing_ms, raw
+from tape import fold
 from team import Team
 from traffic import generated
 
@@ -30,7 +31,7 @@ class Bench:
         self.worker = psutil.Process(team.start_worker().process.pid)
 
     def count(self) -> int:
-        return self.db.rows("SELECT count(*) AS n FROM calls")[0]["n"]
+        return sum(self.db.rows(f"SELECT count(*) AS n FROM {table}")[0]["n"] for table in ("calls", "items"))
 
     def through(self, messages: list[bytes], users: int) -> float:
         """The seconds until that many new users' copies of a session are rows."""
@@ -44,7 +45,8 @@ class Bench:
             for head, rest in map(codec.split, messages)
             for user in names[first : first + AT_ONCE]
         ]
-        wanted, began = self.count() + len(copies), time.perf_counter()
+        alone = fold([messages])
+        wanted, began = self.count() + users * len(alone.calls + alone.items), time.perf_counter()
 
         async def publish() -> None:
             async with kafka.publishing(Settings(self.team.laptop().env)) as publisher:
@@ -76,20 +78,17 @@ def team(args: Namespace, folder: Path) -> Iterator[Figure]:
             "The worker's CPU per call", 1000 * (sum(bench.worker.cpu_times()[:2]) - cpu) / calls, "ms"
         )
         yield Figure("PostgreSQL per call", (bench.db.rows(size)[0]["n"] - before) / calls / 1000, "KB")
-        short = raw(generated("claude", 10, args.seed))
-        for sessions in (SESSIONS, 9 * SESSIONS):
-            bench.through(short, sessions)
-            yield Figure(
-                f"The worker's memory after {bench.users:,} sessions",
-                bench.worker.memory_info().rss / 1e6,
-                "MB",
-            )
+        for length, sessions in ((10, SESSIONS), (10, 9 * SESSIONS), (args.requests, SESSIONS // 2)):
+            seconds = bench.through(raw(generated("claude", length, args.seed)), sessions)
+            name = f"{sessions} more sessions of {length} calls"
+            yield Figure(f"{name}: per call", 1000 * seconds / length / sessions, "ms")
+            yield Figure(f"{name}: the worker's peak memory", peak_mb(bench.worker), "MB", target=300)
         player = Player()
         laptop = laptop_for(folder / "laptop", player, **members.env)
         with serving(laptop, laptop.program, "edge", "--port") as edge:
             waits = asyncio.run(_until_row(bench, player, edge.url, laptop.user, args.seed))
         for share in (50, 95):
-            yield Figure(f"From a response to its row, p{share}", percentile(waits, share), "ms")
+            yield Figure(f"From a response to its row, p{share}", percentile(waits, share), "ms", target=1000)
 
 
 async def _until_row(bench: Bench, player: Player, edge: str, user: str, seed: int) -> list[float]:

@@ -63,7 +63,7 @@ def history(args: Namespace, folder: Path) -> Iterator[Figure]:
         yield Figure(what, mine, "s", other, "agentsview", target)
     mine, other = typical(laptop, laptop.program, "usage"), typical(laptop, *report, "--no-sync")
     yield Figure("A later report, whole process", mine, "ms", other, "agentsview", 1)
-    yield Figure(
-        "The first search, which builds the index", run(laptop, laptop.program, "search", "return").wall, "s"
-    )
+    ours.append(run(laptop, laptop.program, "search", "return"))
+    mine, other = (sum(cost.wall for cost in costs) for costs in (ours, theirs))
+    yield Figure("The import and report, and a search that builds the index", mine, "s", other, "agentsview")
     yield Figure("Stored, with that index", megabytes(laptop.home), "MB", megabytes(data), "agentsview")

@@ -21,11 +21,11 @@ class Figure(NamedTuple):
     unit: str
     theirs: float | None = None
     against: str = ""
-    target: float | None = None  # the highest ratio that meets it
+    target: float | None = None  # the highest ratio that meets it or, with no peer, the highest figure
 
     @property
     def misses(self) -> bool:
-        return bool(self.theirs and self.target and self.ours / self.theirs > self.target)
+        return bool(self.target and self.ours / (self.theirs or 1) > self.target)
 
     def __str__(self) -> str:
         line = f"{self.measure:58}{self.ours:10,.2f} {self.unit:5}"
@@ -91,6 +91,11 @@ def settle(proxy: Proxy) -> None:
     while (now := proxy.cpu()) > before + 0.015:
         before = now
         time.sleep(0.5)
+
+
+def peak_mb(process: psutil.Process) -> float:
+    """The most memory that it has had."""
+    return int(Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
 
 
 def megabytes(folder: Path) -> float:

@@ -36,6 +36,13 @@ COMMANDS = (
     ),
     *("prompts", "cache", "events latest", "status", "dead"),
 )
+ONCE = {
+    "turnlog export parquet, the first": "export parquet lake",
+    "turnlog export parquet, nothing new": "export parquet lake",
+    "turnlog export calls": "export calls",
+    "turnlog export items, of one user": "export items --user user-7",
+    "turnlog forget user": "forget user bench --yes",
+}
 PAGES = ("", "?by=tool", "sessions", "search?q=return", "cache", "prompts", "limits", "fleet")
 
 
@@ -86,12 +93,9 @@ def reports(args: Namespace, folder: Path) -> Iterator[Figure]:
                 "ms",
             )
         yield from _pages(laptop)
-        for what in ("the first", "nothing new"):
-            yield Figure(
-                f"turnlog export parquet, {what}",
-                run(laptop, laptop.program, "export", "parquet", "lake").wall,
-                "s",
-            )
+        for name, command in ONCE.items():
+            if not (args.postgres and "forget" in command):  # there, it is the workers' job
+                yield Figure(name, run(laptop, "sh", "-c", f"turnlog {command} >/dev/null").wall, "s")
 
 
 def _pages(laptop: Turnlog) -> Iterator[Figure]:
@@ -101,7 +105,7 @@ def _pages(laptop: Turnlog) -> Iterator[Figure]:
         with httpx.Client(base_url=base, headers={"Authorization": f"Bearer {token}"}, timeout=600) as client:
             latest = client.get("api/sessions").json()["sessions"][0]
             for page in (*PAGES, f"session?user={latest['user_id']}&id={latest['id']}"):
-                seconds = min(client.get(page).raise_for_status().elapsed.total_seconds() for _ in range(2))
+                seconds = max(client.get(page).raise_for_status().elapsed.total_seconds() for _ in range(2))
                 yield Figure(f"The page /{page.partition('?user')[0]}", 1000 * seconds, "ms")
     finally:
         server.terminate()

@@ -57,7 +57,8 @@ class Player:
         return seconds
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
-        await request.read()
+        if await request.read() != self._trips[request.headers[TICKET]].body:
+            raise web.HTTPBadRequest(text="the request was changed")
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
         for chunk in self._trips[request.headers[TICKET]].chunks:

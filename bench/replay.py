@@ -14,7 +14,7 @@ from traffic import Trip
 from turnlog.agents.session import SessionFold
 from turnlog.proxy_edge.observed import Observed
 from turnlog.topics import codec
-from turnlog.topics.rows import Call
+from turnlog.topics.rows import Call, Fault
 
 ROUNDS = 5
 LAUNCHES = itertools.count(1)
@@ -63,6 +63,8 @@ def replay(args: Namespace, _: Path) -> Iterator[Figure]:
             for row in session.fold(head, payload, lambda _: {}).rows.values():
                 if isinstance(row, Call):
                     PRICES.price(row)
+                elif isinstance(row, Fault):
+                    raise RuntimeError(row.cause)
 
     parsing = parsing_ms(trips)
     mine = fastest_ms(priced, len(trips))

@@ -83,8 +83,7 @@ class Delivery:
 
         with contextlib.closing(Processor(self._settings)) as self._processor:
             yield
-            self._processor.begin()
-            self._processor.wait()
+            self._processor.finish()
         self._processor = None
 
     def __call__(self, read: int) -> None:

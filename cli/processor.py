@@ -11,6 +11,8 @@ from ..topics.errors import UserError
 from ..topics.settings import Settings
 from .main import tune_memory
 
+DIED = "the process that fills the tables has died; run the import again to go on from here"
+
 
 class Processor:
     def __init__(self, settings: Settings) -> None:
@@ -21,9 +23,9 @@ class Processor:
         theirs.close()
         self._begun = 0
 
-    def begin(self) -> None:
+    def begin(self, going: bool = True) -> None:
         with contextlib.suppress(ConnectionError):  # `wait` reports it
-            self._link.send(None)
+            self._link.send(going)
         self._begun += 1
 
     def wait(self, unfinished: int = 0) -> None:
@@ -33,11 +35,15 @@ class Processor:
             try:
                 trouble = self._link.recv()
             except (EOFError, ConnectionError):
-                trouble = (
-                    "the process that fills the tables has died; run the import again to go on from here"
-                )
+                trouble = DIED
             if trouble:
                 raise UserError(trouble)
+
+    def finish(self) -> None:
+        """Until the last batch is in the tables, and the upkeep that follows it is done."""
+        self.begin()
+        self.begin(going=False)
+        self.wait()
 
     def close(self) -> None:
         self._link.close()
@@ -51,20 +57,24 @@ def _serve(settings: Settings, link: Connection) -> None:
     from ..agents import embedded as embedded  # loads while the first files are read
     from .access import process_spool
 
+    going = True
+
     def more() -> bool:
         """Reports the last batch as done, and waits for the next."""
-        try:
+        nonlocal going
+        going = False
+        with contextlib.suppress(EOFError, ConnectionError):
             link.send(None)
-            return link.recv() is None
-        except (EOFError, ConnectionError):
-            return False
+            going = link.recv()
+        return going
 
     with contextlib.suppress(EOFError, ConnectionError):
         link.recv()
         try:
             process_spool(settings, more=more)
-            while more():  # another process had emptied the spool
+            while going and more():  # another process had emptied the spool
                 process_spool(settings, more=more)
+            link.send(None)
         except (UserError, sqlite3.DatabaseError, OSError) as error:
             link.send(str(error))
     os._exit(0)  # taking the cached sessions apart would take long

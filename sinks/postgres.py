@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 import psycopg
@@ -32,6 +33,12 @@ def _translated() -> Iterator[None]:
 
 def _query(sql: str) -> bytes:
     return sql.replace("?", "%s").encode()
+
+
+def _named(names: Sequence[str], row: Values) -> dict[str, Any]:
+    """In UTC, since PostgreSQL does not read every offset that a record can have."""
+    pairs = zip(names, row, strict=True)
+    return {name: value.astimezone(UTC) if type(value) is datetime else value for name, value in pairs}
 
 
 class Postgres(Database):
@@ -74,11 +81,9 @@ class Postgres(Database):
         from pydantic_core import to_json
 
         if rows:
-            columns, document = ", ".join(names), to_json([dict(zip(names, it, strict=True)) for it in rows])
+            columns, document = ", ".join(names), to_json([_named(names, row) for row in rows]).decode()
             source = f"SELECT {columns} FROM json_populate_recordset(NULL::{table}, ?::json)"
-            self.rows(
-                f"INSERT INTO {table} ({columns}) {source} ON CONFLICT {on_conflict}", [document.decode()]
-            )
+            self.rows(f"INSERT INTO {table} ({columns}) {source} ON CONFLICT {on_conflict}", [document])
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:

@@ -1,8 +1,10 @@
 """What a worker does when a record, the database or the worker itself is at fault."""
 
+import contextlib
 import json
 import random
 import re
+from datetime import datetime, timedelta, timezone
 
 import httpx
 import pytest
@@ -13,11 +15,13 @@ from harness import PROGRAM, wait_for
 from releases import CRASHING_PARSER, LATER_FORMAT, release
 from tape import CHAT_URL, PRICES, USER, Tape, fold
 
+from turnlog.agents.folding import Cache, State
 from turnlog.agents.pipeline import Pipeline
 from turnlog.cli.access import order
 from turnlog.sinks import folds, generations, tables
+from turnlog.sinks.postgres import Postgres
 from turnlog.topics.records import Retry
-from turnlog.topics.rows import Changes, Tombstone
+from turnlog.topics.rows import Changes, Thread, Tombstone
 
 
 def status(laptop, code=0):
@@ -199,3 +203,30 @@ def test_a_record_between_the_parts_of_another_survives_a_crash_before_publishin
     topic, db = [first_part, small, *rest], fold([]).db
     Pipeline(PRICES).process(db, topic)
     assert len(fold([[message] for message in topic], db=db).calls) == 2
+
+
+def test_postgresql_takes_a_time_in_any_zone(database_url):
+    at = datetime(2027, 1, 2, 9, tzinfo=timezone(timedelta(hours=16, seconds=29)))
+    thread = Thread(user_id=USER, id="main", session_id="s", kind="main", started_at=at)
+    with contextlib.closing(Postgres(database_url)) as db:
+        db.migrate()
+        tables.write(db, [Changes(generation=1, user_id=USER, session_id="s", rows=[thread])])
+        assert db.rows("SELECT started_at FROM threads_rows") == [{"started_at": at}]
+
+
+class Sized:
+    def __init__(self, size):
+        self.size = size
+
+    def pack(self):
+        self.size //= 4
+
+
+def test_a_session_that_outgrows_the_cache_is_packed_before_others_are_dropped():
+    cache = Cache(1000)
+    states = {folds.Key(1, USER, str(size)): State(Sized(size), stamp=1) for size in (*range(8, 20), 1200)}
+    for key, state in states.items():
+        cache.put(key, state)
+    assert cache.size == sum(state.fold.size for state in states.values()) < 1000
+    assert all(cache.take(key, 1, 1) is state for key, state in states.items())
+    assert cache.size == 0
