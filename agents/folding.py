@@ -1,10 +1,11 @@
 """Folds filed records into one generation. Session state is only a cache of the archive."""
 
+import random
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from ..sinks import archive, folds
 from ..sinks.anchors import Anchors
@@ -18,7 +19,7 @@ from .session import Outcome, SessionFold
 CACHE_BYTES = 80 * 2**20
 # The heap that bodies leave is not reused for small objects, so their share counts twice in a process's size.
 UNPACKED_SHARE = 0.4
-TAKING_TURNS = 4  # sessions that stay unpacked beyond that share
+TAKING_TURNS = 4  # this few sessions may take twice that share
 
 
 @dataclass
@@ -56,11 +57,12 @@ class Cache:
             self.size += oldest.fold.size - oldest.size
             oldest.size = oldest.fold.size
         while self.size > self._limit and len(self._states) > 1:
-            self._remove(next(iter(self._states)))
+            # Any of the older half: with always the oldest, sessions that take turns would all miss.
+            self._remove(next(islice(self._states, random.randrange(len(self._states) // 2), None)))
 
     def _is_crowded(self) -> bool:
-        over_share = self._unpacked_size > UNPACKED_SHARE * self._limit and len(self._unpacked) > TAKING_TURNS
-        return over_share or self.size > self._limit
+        share = UNPACKED_SHARE * (2 if len(self._unpacked) <= TAKING_TURNS else 1)
+        return self._unpacked_size > share * self._limit
 
     def _remove(self, key: Key) -> State | None:
         if state := self._states.pop(key, None):

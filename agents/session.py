@@ -46,8 +46,8 @@ class SessionFold:
     @property
     def size(self) -> int:
         """Roughly the bytes that it holds: each body and its parsed form, and the trees."""
-        trees = 2000 * self._desk.threads.item_count + 300 * self._transcripts.line_count
-        return self._traffic.size + trees + 80_000
+        trees = 1400 * self._desk.threads.item_count + 300 * self._transcripts.line_count
+        return self._traffic.size + trees + 100_000
 
     def pack(self) -> None:
         self._outcome = Outcome()

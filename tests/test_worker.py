@@ -230,3 +230,10 @@ def test_a_session_that_outgrows_the_cache_is_packed_before_others_are_dropped()
     assert cache.size == sum(state.fold.size for state in states.values()) < 1000
     assert all(cache.take(key, 1, 1) is state for key, state in states.items())
     assert cache.size == 0
+
+
+def test_a_full_cache_drops_old_sessions_and_leaves_the_one_in_use_unpacked():
+    cache, states = Cache(1000), [State(Sized(100), stamp=1) for _ in range(100)]
+    for number, state in enumerate(states):
+        cache.put(folds.Key(1, USER, str(number)), state)
+        assert (state.fold.size, cache.size <= 1000) == (100, True)
