@@ -45,4 +45,6 @@ def timeline(_: Namespace, folder: Path) -> Iterator[Figure]:
             page.goto(f"{local.origin}/session?user={laptop.user}&id=long")
             times.append(page.evaluate(PAINTED))
         shown = page.evaluate("document.querySelectorAll('.said, .did, .result').length")
-    yield Figure(f"A timeline of {shown:,} items, until it is painted", statistics.median(times), "ms")
+    yield Figure(
+        f"A timeline of {shown:,} items, until it is painted", statistics.median(times), "ms", target=1000
+    )
