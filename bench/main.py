@@ -11,6 +11,8 @@ from pathlib import Path
 import traffic
 from harness import Turnlog
 
+from turnlog.cli.main import tune_memory
+
 # Each is a function of that name in the module.
 MEASURES = {
     "proxy": "capture",
@@ -59,6 +61,7 @@ def main() -> int:
     print(f"Seed {args.seed}; session: {session}")
     missed = False
     compile_once()
+    tune_memory()  # as in every turnlog process; it holds for `json.loads` too
     for name in args.measures or MEASURES:
         with tempfile.TemporaryDirectory() as folder:
             for figure in getattr(import_module(MEASURES[name]), name)(args, Path(folder)):

@@ -5,6 +5,7 @@ import json
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 from machine import Figure
@@ -16,7 +17,7 @@ from turnlog.proxy_edge.observed import Observed
 from turnlog.topics import codec
 from turnlog.topics.rows import Call, Fault
 
-ROUNDS = 5
+ROUNDS = 9
 LAUNCHES = itertools.count(1)
 
 
@@ -35,18 +36,23 @@ def raw(trips: Iterable[Trip], user: str = "bench") -> list[bytes]:
     return tape.messages
 
 
-def fastest_ms(work: Callable[[], object], count: int) -> float:
-    """CPU time for each of `count` things."""
-    times = []
-    for _ in range(ROUNDS):
+def fastest_ms(count: int, *works: Callable[[], object]) -> list[float]:
+    """CPU time for each of `count` things. The works take turns, so that a busy spell slows all alike."""
+
+    def timed(work: Callable[[], object]) -> float:
         began = time.process_time()
         work()
-        times.append(time.process_time() - began)
-    return 1000 * min(times) / count
+        return 1000 * (time.process_time() - began) / count
+
+    return list(map(min, zip(*([*map(timed, works)] for _ in range(ROUNDS)), strict=True)))
+
+
+def parse(trips: list[Trip]) -> bool:
+    return all(json.loads(trip.body) for trip in trips)
 
 
 def parsing_ms(trips: list[Trip]) -> float:
-    return fastest_ms(lambda: all(json.loads(trip.body) for trip in trips), len(trips))
+    return fastest_ms(len(trips), partial(parse, trips))[0]
 
 
 def replay(args: Namespace, _: Path) -> Iterator[Figure]:
@@ -66,8 +72,6 @@ def replay(args: Namespace, _: Path) -> Iterator[Figure]:
                 elif isinstance(row, Fault):
                     raise RuntimeError(row.cause)
 
-    parsing = parsing_ms(trips)
-    mine = fastest_ms(priced, len(trips))
+    parsing, mine, stored = fastest_ms(len(trips), partial(parse, trips), priced, partial(fold, [messages]))
     yield Figure("Replay on one core, to priced items", mine, "ms", parsing, "json.loads", 1 / 2)
-    mine = fastest_ms(lambda: fold([messages]), len(trips))
-    yield Figure("The same, with the archive and tables in SQLite", mine, "ms", parsing, "json.loads")
+    yield Figure("The same, with the archive and tables in SQLite", stored, "ms", parsing, "json.loads")

@@ -18,6 +18,8 @@ from turnlog.cli.demo_machine import Machine
 ITEMS, RUNS = 5000, 7
 RESULT = "def total_cents(price, quantity):\n    return round(price * 100) * quantity\n" * 25
 PAINTED = """new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"""
+FIRST_SCREEN = """new Promise(done => new PerformanceObserver(seen => done(seen.getEntries().at(-1).startTime))
+    .observe({type: "largest-contentful-paint", buffered: true}))"""
 
 
 def long_session(user: str) -> list[bytes]:
@@ -39,12 +41,14 @@ def timeline(_: Namespace, folder: Path) -> Iterator[Figure]:
     laptop = Turnlog(folder)
     deliver(laptop, laptop.user, long_session(laptop.user))
     with served(laptop, "dashboard", "--port", 0) as local, chromium() as browser:
-        page, times = browser.new_page(), []
+        page, times, firsts = browser.new_page(), [], []
         for _run in range(RUNS):
             page.goto(local.address)
             page.goto(f"{local.origin}/session?user={laptop.user}&id=long")
             times.append(page.evaluate(PAINTED))
+            firsts.append(page.evaluate(FIRST_SCREEN))
         shown = page.evaluate("document.querySelectorAll('.said, .did, .result').length")
     yield Figure(
         f"A timeline of {shown:,} items, until it is painted", statistics.median(times), "ms", target=1000
     )
+    yield Figure("The same, until its first screen is painted", statistics.median(firsts), "ms")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -12,7 +13,8 @@ from . import charts, timeline, words
 from .ask import FIELDS, link
 
 PIECE_TEXTS = 8000
-FILTERS = "money cost tokens read_by cached percent count plural short span ago visible gist indented place"
+FILTERS = """money cost tokens read_by cached percent count plural short span ago clock visible gist indented
+    place"""
 
 environment = Environment(
     loader=PackageLoader(__package__ or ""),
@@ -23,7 +25,8 @@ environment = Environment(
     auto_reload=False,
 )
 environment.filters |= {name: getattr(words, name) for name in FILTERS.split()} | {
-    "r": partial(round, ndigits=2)
+    "r": partial(round, ndigits=2),
+    "quoted": quote,
 }
 shared: dict[str, Any] = {
     "link": link,

@@ -124,7 +124,7 @@ class SQLite(Database):
         sqlite3.register_converter("TIMESTAMPTZ", lambda text: datetime.fromisoformat(text.decode()))
         sqlite3.register_converter("NUMERIC", lambda text: Decimal(text.decode()))
         sqlite3.register_converter("BOOLEAN", lambda text: text != b"0")
-        sqlite3.register_converter("JSONB", json.loads)
+        sqlite3.register_converter("JSONB", lambda text: json.loads(text.decode()))
         self._db = sqlite.connect(path)
         self._db.execute(f"PRAGMA cache_size = -{CACHE_KIB}")  # a batch that outgrows it is written twice
         self._db.create_function("jsonb_extract_path_text", 2, _member, deterministic=True)

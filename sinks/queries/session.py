@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from operator import itemgetter
 
 from ...topics import liveness
 from ...topics.errors import UserError
@@ -57,10 +58,9 @@ def find_session(db: Database, name: str, user: str | Filter | None) -> Row:
 
 def session_rows(db: Database, table: str, session: Row) -> list[Row]:
     """With those of the hidden thread that titled the session, which is part of its cost."""
-    # Materialized, or SQLite would walk a whole index to save the sorting.
-    query = f"""WITH found AS MATERIALIZED (SELECT * FROM {table} WHERE user_id = ? AND session_id IN (?, ?))
-        SELECT * FROM found ORDER BY {EXPORT_ORDER[table]}, id"""
-    return db.rows(query, _session_ids(session))
+    rows = db.rows(f"SELECT * FROM {table} WHERE user_id = ? AND session_id IN (?, ?)", _session_ids(session))
+    # Sorted here: SQLite would walk a whole index to save the sorting, or sort through a temporary file.
+    return sorted(rows, key=itemgetter(*EXPORT_ORDER[table].split(", "), "id"))
 
 
 def context(db: Database, response_id: str, user: str | None) -> list[Row]:
