@@ -82,8 +82,9 @@ class Traffic:
             held, base = self._bases.restore(head, exchange.request, patch)
             if base.body and not base.parsed:  # it was packed, and no row may depend on that
                 with contextlib.suppress(Exception):
-                    base.parsed = read_request(family, base.body, None, 0, lambda _: None)
-            held.parsed = read_request(family, held.body, base.parsed, exchange.request.prefix, self._drift)
+                    base.parsed = read_request(family, base.body, None, (0, 0), lambda _: None)
+            shared = exchange.request.prefix, exchange.request.suffix
+            held.parsed = read_request(family, held.body, base.parsed, shared, self._drift)
         except OUTSIDE:
             raise
         except Exception as error:  # the response still tells the cost

@@ -18,7 +18,8 @@ from turnlog.cli.demo_machine import Machine
 ITEMS, RUNS = 5000, 7
 RESULT = "def total_cents(price, quantity):\n    return round(price * 100) * quantity\n" * 25
 PAINTED = """new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"""
-FIRST_SCREEN = """new Promise(done => new PerformanceObserver(seen => done(seen.getEntries().at(-1).startTime))
+FIRST_SCREEN = """new Promise(done =>
+    new PerformanceObserver(seen => done(seen.getEntries().at(-1).startTime))
     .observe({type: "largest-contentful-paint", buffered: true}))"""
 
 

@@ -157,7 +157,7 @@ def test_a_field_of_the_wrong_type_stops_no_parser(family):
         assert all(isinstance(block.text, str) for block in response.blocks)
     history = [user([{"type": "text", "text": "Go."}]), *replayed(family, reply), result(family, "c", "ok")]
     for mutant in mutations(history):
-        parsed = read_request(module, as_bytes(request(family, mutant)), None, 0, lambda _: None)
+        parsed = read_request(module, as_bytes(request(family, mutant)), None, (0, 0), lambda _: None)
         assert all(isinstance(block.text, str) for message in parsed.history for block in message.blocks)
 
 
@@ -372,7 +372,7 @@ def test_parsing_against_a_base_equals_parsing_from_scratch(family):
         return parsed.history, {name: parsed.get(name) for name in parsed.fields}
 
     module, reused = family_of(URLS[family]), 0
-    for seed in range(150):
+    for seed in range(300):
         rng = random.Random(seed)
         style, history, base, old = rng.choice(STYLES), [], None, b""
         names = rng.sample(["model", "tools", "metadata", module.HISTORY], 4)
@@ -384,8 +384,8 @@ def test_parsing_against_a_base_equals_parsing_from_scratch(family):
             fields = {"model": "m", "tools": history if seed % 5 == 0 else [0], module.HISTORY: history}
             fields["metadata"] = rng.choice(WORDS) if rng.random() < 0.2 else ""
             body = json.dumps({name: fields[name] for name in names}, **style).encode()
-            base = read_request(module, body, base, overlap(old, body)[0], lambda _: None)
-            assert view(base) == view(read_request(module, body, None, 0, lambda _: None)), seed
+            base = read_request(module, body, base, overlap(old, body), lambda _: None)
+            assert view(base) == view(read_request(module, body, None, (0, 0), lambda _: None)), seed
             old, reused = body, reused + base.reused
     assert reused > 1000
 
