@@ -19,6 +19,7 @@ from traffic import generated
 
 from turnlog.sinks.database import Database, open_embedded
 from turnlog.sinks.postgres import Postgres
+from turnlog.sinks.queries import sums
 from turnlog.sinks.tables import COLUMNS
 from turnlog.topics.settings import Settings
 
@@ -73,6 +74,10 @@ def fill(db: Database, calls: int, seed: int) -> None:
         "INSERT INTO folds SELECT generation, user_id, id, 1, 1 FROM sessions_rows WHERE user_id <> 'bench'"
     )
     if isinstance(db, Postgres):
+        db.rows("VACUUM ANALYZE")
+        for user, sessions in sums.due(db):  # as a worker does
+            with db.transaction():
+                sums.add_up(db, user, sessions)
         db.rows("VACUUM ANALYZE")
 
 
