@@ -13,10 +13,11 @@ from ..sinks.archive import Filed
 from ..sinks.database import Database
 from ..sinks.folds import Key
 from ..topics.rows import Anchor, Changes
+from ..topics.settings import DEFAULTS
 from . import overview
 from .session import Outcome, SessionFold
 
-CACHE_BYTES = 80 * 2**20
+CACHE_BYTES = DEFAULTS["cache_mb"] * 2**20
 # The heap that bodies leave is not reused for small objects, so their share counts twice in a process's size.
 UNPACKED_SHARE = 0.4
 TAKING_TURNS = 4  # this few sessions may take twice that share

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from typing import Any
-from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -25,8 +24,7 @@ environment = Environment(
     auto_reload=False,
 )
 environment.filters |= {name: getattr(words, name) for name in FILTERS.split()} | {
-    "r": partial(round, ndigits=2),
-    "quoted": quote,
+    "r": partial(round, ndigits=2)
 }
 shared: dict[str, Any] = {
     "link": link,
